@@ -1,0 +1,1 @@
+"""Fault-tolerant distributed training for PyTorch."""

@@ -1,0 +1,20 @@
+"""The errors that more than one package raises."""
+
+
+class ConfigError(ValueError):
+    """A bad argument, flag, variable or address. Commands print it as one line."""
+
+
+class Refused(ConnectionError):
+    """A server turned us away, and asking again will not help."""
+
+
+class JobFinished(SystemExit, Exception):
+    """The job that this replica belongs to has already ended.
+
+    Left uncaught it exits with status 0, so that no scheduler restarts the replica.
+    """
+
+    def __init__(self, message: str = "the job has finished") -> None:
+        super().__init__(message)
+        self.code = 0

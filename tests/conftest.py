@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.processes import Processes
+
+# Many processes share few cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+for name in list(os.environ):
+    if name.startswith(("FTRT_", "TORCHFT_")) or name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
+        del os.environ[name]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def processes():
+    with Processes() as started:
+        yield started
