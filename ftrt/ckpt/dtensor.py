@@ -1,0 +1,101 @@
+"""DTensors as a local tensor and a description."""
+
+import gc
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ftrt.ckpt.manifest import Sharding
+
+
+def is_dtensor(value: object) -> bool:
+    # The module is slow to import, and without it there are no DTensors.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of `tensor` that this rank holds, outside autograd."""
+    part: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if type(part).__name__ == "AsyncCollectiveTensor":
+        part = part.wait()  # type: ignore[attr-defined]
+    return part.detach()
+
+
+def describe(tensor: Any) -> Sharding | None:
+    if not is_dtensor(tensor):
+        return None
+    placements = tuple(_describe_placement(placement) for placement in tensor.placements)
+    mesh = _describe_mesh(tensor.device_mesh)
+    return Sharding(tuple(tensor.shape), tuple(tensor.stride()), placements, *mesh)
+
+
+def _describe_placement(placement: Any) -> tuple[str, int, int]:
+    kind = type(placement).__name__
+    if kind == "Partial":
+        kind = f"Partial:{placement.reduce_op}"
+    return kind, getattr(placement, "dim", 0), int(getattr(placement, "split_factor", 1))
+
+
+def _describe_mesh(mesh: Any) -> tuple[tuple[int, ...], tuple[str, ...] | None, tuple[int, ...]]:
+    return tuple(mesh.shape), mesh.mesh_dim_names, tuple(mesh.mesh.flatten().tolist())
+
+
+def placements(sharding: Sharding) -> tuple[Any, ...]:
+    from torch.distributed.tensor import placement_types as types
+
+    def placement(kind: str, dim: int, split_factor: int) -> Any:
+        if kind == "Replicate":
+            return types.Replicate()
+        if kind.startswith("Partial:"):
+            return types.Partial(kind.removeprefix("Partial:"))
+        if kind == "Shard" and 0 <= dim < len(sharding.shape):
+            return types.Shard(dim)
+        if kind == "_StridedShard" and 0 <= dim < len(sharding.shape):
+            return types._StridedShard(dim, split_factor=split_factor)
+        raise ValueError(f"the placement {kind}({dim}) is not supported")
+
+    if len(sharding.placements) != len(sharding.mesh_shape):
+        raise ValueError("the placements do not fit the mesh")
+    if len(sharding.mesh_ranks) != math.prod(sharding.mesh_shape):
+        raise ValueError("the ranks do not fit the mesh")
+    return tuple(placement(*described) for described in sharding.placements)
+
+
+class Meshes:
+    """Finds this process's counterpart of a donor's mesh: making one is a collective."""
+
+    def __init__(self, own_tensors: Iterable[Any]) -> None:
+        meshes = {id(t.device_mesh): t.device_mesh for t in own_tensors if is_dtensor(t)}
+        self._known: dict[object, Any] = {
+            (mesh.device_type, *_describe_mesh(mesh)): mesh for mesh in meshes.values()
+        }
+
+    def wrap(self, part: torch.Tensor, sharding: Sharding, requires_grad: bool) -> torch.Tensor:
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        meta = TensorMeta(torch.Size(sharding.shape), sharding.stride, part.dtype)
+        mesh = self._find(part.device.type, sharding)
+        spec = DTensorSpec(mesh, placements(sharding), tensor_meta=meta)
+        return DTensor(part, spec, requires_grad=requires_grad)
+
+    def _find(self, device_type: str, sharding: Sharding) -> Any:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        wanted = (device_type, sharding.mesh_shape, sharding.mesh_names, sharding.mesh_ranks)
+        if wanted not in self._known:
+            # PyTorch keeps no list of meshes, and a staged receive is shown no tensors.
+            for mesh in [x for x in gc.get_objects() if issubclass(type(x), DeviceMesh)]:
+                if getattr(mesh, "_dim_group_names", None):
+                    self._known.setdefault((mesh.device_type, *_describe_mesh(mesh)), mesh)
+        if wanted not in self._known:
+            # Enough to read the shard, or to report that the replicas differ in shape.
+            ranks = torch.tensor(sharding.mesh_ranks).view(sharding.mesh_shape)
+            self._known[wanted] = DeviceMesh(
+                device_type, ranks, mesh_dim_names=sharding.mesh_names, _init_backend=False
+            )
+        return self._known[wanted]

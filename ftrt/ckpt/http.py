@@ -1,0 +1,199 @@
+"""State transfer over HTTP: the donor offers its live tensors, and joiners fetch them."""
+
+import contextlib
+import re
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from datetime import timedelta
+from http import HTTPStatus
+from typing import Any
+
+from ftrt import _net
+from ftrt.ckpt import codec, frames, manifest, wire
+from ftrt.ckpt.decoder import Decoder
+from ftrt.ckpt.http_server import Offer, StateServer
+from ftrt.ckpt.manifest import BadStream
+from ftrt.ckpt.transport import CheckpointTransport, Progress, T, seconds
+from ftrt.errors import ConfigError, Refused
+
+
+class HTTPTransport(CheckpointTransport[T]):
+    """The default transport.
+
+    Args:
+        timeout: how long the donor bears with a joiner that has stopped reading, at least.
+        num_chunks: how many connections a joiner fetches over at once; 0 means one.
+        allow_pickle: pickle what the codec cannot carry. Both sides must allow it.
+    """
+
+    uses_process_group = False
+
+    def __init__(
+        self,
+        timeout: timedelta = timedelta(seconds=60),
+        num_chunks: int = 0,
+        *,
+        allow_pickle: bool = False,
+    ) -> None:
+        if not isinstance(num_chunks, int) or num_chunks < 0:
+            raise ConfigError(f"num_chunks must be a whole number from 0 up, not {num_chunks!r}")
+        self._timeout = seconds(timeout)
+        self._streams = min(max(num_chunks, 1), wire.MAX_STREAMS)
+        self._allow_pickle = allow_pickle
+        self._lock = threading.Lock()
+        self._host: str | None = None
+        self._server: StateServer | None = None
+        self._closed = False
+        self._prepared: tuple[object, Callable[[int], None] | None] = (None, None)
+        self._receives: set[wire.Connections] = set()
+
+    def set_host(self, host: str) -> None:
+        with self._lock:
+            self._host = host.strip("[]")
+            if self._server is not None and self._server.host != self._host:
+                self._server.close(wait=True)
+                self._server = None
+
+    def _listening(self) -> StateServer:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the transport was shut down")
+            if self._server is None:
+                self._server = StateServer(self._host or _net.default_host().strip("[]"))
+            return self._server
+
+    def address(self) -> str:
+        """The server's URL, without the token."""
+        server = self._listening()
+        return f"http://{_net.join_address(server.host, server.port)}/"
+
+    def metadata(self) -> str:
+        return f"{self.address()}#{self._listening().token}"
+
+    def send_checkpoint(
+        self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta
+    ) -> None:
+        """Offer the state until `disallow_checkpoint`. Copies nothing and returns at once."""
+        server = self._listening()
+        server.offer(None)
+        patience = max(seconds(timeout), self._timeout)
+        try:
+            server.offer(Offer(step, codec.encode(state_dict, self._allow_pickle), patience))
+        except codec.UnsupportedState as error:
+            server.offer(Offer(step, str(error), patience))
+            raise
+
+    def disallow_checkpoint(self) -> None:
+        if (server := self._server) is not None:
+            server.offer(None)
+
+    def prepare_receive(self, into: object | None, progress: Callable[[int], None]) -> None:
+        self._prepared = (into, progress)
+
+    def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
+        connections = wire.Connections()
+        with self._lock:
+            (into, report), self._prepared = self._prepared, (None, None)
+            self._receives.add(connections)
+        try:
+            fetch = _Fetch(metadata, step, seconds(timeout), connections)
+            state: T = fetch.run(into, Progress(report), self._streams, self._allow_pickle)
+            return state
+        finally:
+            with self._lock:
+                self._receives.remove(connections)
+
+    def abort(self) -> None:
+        """An offer stands, since other joiners may be reading it: see `disallow_checkpoint`."""
+        with self._lock:
+            for connections in self._receives:
+                connections.cut("the transfer was aborted")
+
+    def shutdown(self, wait: bool = True) -> None:
+        with self._lock:
+            server, self._server, self._closed = self._server, None, True
+        self.abort()
+        if server is not None:
+            server.close(wait)
+
+
+class _Fetch:
+    """One joiner's requests for one state."""
+
+    def __init__(
+        self, metadata: str, step: int, timeout: float, connections: wire.Connections
+    ) -> None:
+        url, _, self._token = metadata.strip().partition("#")
+        host, self._port = _net.split_address(url, "the donor's metadata")
+        self._ip = _net.resolve(host, "the donor's hostname= or FTRT_HOST")
+        self._donor = _net.join_address(host, self._port)
+        self._step = step
+        self._timeout = timeout
+        self._connections = connections
+
+    def run(self, into: object, progress: Progress, streams: int, allow_pickle: bool) -> Any:
+        with self._get("", "made no offer") as (sock, headers):
+            described = manifest.read(lambda size: wire.read(sock, size))
+        if not re.fullmatch("[0-9a-f]+", offer := headers.get("offer", "")):
+            raise BadStream(f"the donor {self._donor} did not name its offer")
+        decoder = Decoder(described, into, allow_pickle)
+        planned = frames.plan(decoder.blobs)
+        count = max(min(streams, len(planned)), 1)
+
+        def stream(index: int) -> None:
+            stage = frames.Stage(decoder.tensors)
+            with self._get(f"/{offer}/{index}/{count}", "was silent") as (sock, _):
+                progress.begin()
+                for frame in planned[index::count]:
+                    self._connections.check()
+                    wire.read_into(sock, frames.memory(stage.space(frame)))
+                    stage.scatter(frame)
+                    progress.add(frame.size_bytes)
+                if wire.read(sock, len(wire.TRAILER)) != wire.TRAILER:
+                    raise BadStream("the state does not end where its manifest says")
+
+        if count == 1:
+            stream(0)
+        else:
+            # Leaving the pool waits for every stream, so none writes after an error.
+            with ThreadPoolExecutor(count, "ftrt-fetch") as pool:
+                try:
+                    for future in as_completed([pool.submit(stream, i) for i in range(count)]):
+                        future.result()
+                except BaseException:
+                    self._connections.cut("another stream failed")
+                    raise
+        self._connections.check()
+        return decoder.finish()
+
+    @contextlib.contextmanager
+    def _get(self, path: str, silence: str) -> Iterator[tuple[socket.socket, dict[str, str]]]:
+        asking = f"fetching step {self._step} from {self._donor}"
+        try:
+            with self._connections.connect(self._ip, self._port, self._timeout) as sock:
+                request = {"Host": self._donor, "Authorization": f"Bearer {self._token}"}
+                wire.send_head(sock, f"GET /{self._step}{path} HTTP/1.1", dict(request))
+                words, headers = wire.read_head(sock)
+                if len(words) < 2 or not words[0].startswith("HTTP/"):
+                    raise BadStream(f"{asking}: the answer is not HTTP")
+                if words[1] != "200":
+                    raise _refusal(sock, words[1], headers)
+                yield sock, headers
+        except OSError as error:
+            self._connections.check()
+            if isinstance(error, TimeoutError):
+                reason = f"timed out, as the donor {silence} for {self._timeout:g} s"
+                raise TimeoutError(f"{asking}: {reason}") from None
+            kind = Refused if isinstance(error, Refused) else ConnectionError
+            raise kind(f"{asking}: {error.strerror or error}") from None
+
+
+def _refusal(sock: socket.socket, status: str, headers: dict[str, str]) -> Exception:
+    length = headers.get("content-length", "")
+    size = min(int(length), wire.MAX_HEAD_BYTES) if re.fullmatch("[0-9]{1,9}", length) else 0
+    reason = wire.read(sock, size).decode(errors="replace") or f"HTTP status {status}"
+    if status == str(HTTPStatus.NOT_IMPLEMENTED.value):
+        return codec.UnsupportedState(f"the donor cannot send its state: {reason}")
+    return (Refused if status == str(HTTPStatus.FORBIDDEN.value) else ConnectionError)(reason)
