@@ -1,0 +1,45 @@
+"""Background threads that are brought to rest before the interpreter ends.
+
+A daemon thread that returns from PyTorch's C++ during finalization aborts the process.
+"""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+
+_EXIT_GRACE_SECONDS = 1.0
+
+_running: dict[threading.Thread, Callable[[], object] | None] = {}
+
+
+def spawn(
+    name: str, target: Callable[[], object], stop: Callable[[], object] | None = None
+) -> threading.Thread:
+    """Run `target` in a thread. At exit `stop` is called, and the thread gets a moment to end."""
+
+    def run() -> None:
+        try:
+            target()
+        finally:
+            _running.pop(threading.current_thread(), None)
+
+    thread = threading.Thread(target=run, name=f"ftrt-{name}", daemon=True)
+    _running[thread] = stop
+    thread.start()
+    return thread
+
+
+@atexit.register
+def _stop_all() -> None:
+    for stop in _running.copy().values():
+        if stop is not None:
+            stop()
+    deadline = time.monotonic() + _EXIT_GRACE_SECONDS
+    for thread in _running.copy():
+        if thread.is_alive():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+os.register_at_fork(after_in_child=_running.clear)

@@ -1,0 +1,331 @@
+"""What all back ends share: one membership's life, from rendezvous to abort.
+
+A back end supplies an `Engine`. A `Generation` gives it timeouts, cancellation, and the rule that
+an operation is reported as failed only once it can no longer write.
+"""
+
+import functools
+import threading
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from ftrt.comm._threads import spawn
+from ftrt.comm.group import ProcessGroup, to_seconds, value_of
+from ftrt.comm.store import split_store_address
+from ftrt.comm.work import Work
+from ftrt.errors import ConfigError
+
+# How often a wait returns to Python, to see Ctrl-C, and how often timeouts are checked.
+TICK_SECONDS = 0.05
+
+
+class Aborted(RuntimeError):
+    """The group was aborted, reconfigured or shut down."""
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The arguments of one `configure`."""
+
+    store_addr: str
+    replica_id: str
+    rank: int
+    world_size: int
+    quorum_id: int | None
+    group_rank: int | None
+    group_world_size: int | None
+    global_ranks: list[int] | None
+    host: str | None
+    timeout_seconds: float
+
+
+class Operation(ABC):
+    """One collective in an engine."""
+
+    orders_streams = False
+
+    @abstractmethod
+    def ended(self, seconds: float) -> bool:
+        """Wait at most `seconds` for success; raise on failure. Called from several threads."""
+
+    def deliver(self) -> None:  # noqa: B027
+        """Put the result in place. Called once, after success and never after an abort."""
+
+    def order_stream(self) -> None:  # noqa: B027
+        """If `orders_streams`: make the current stream wait for the result."""
+
+
+class Engine(ABC):
+    """The connections of one membership."""
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Meet the other ranks. Runs on a thread that can be abandoned."""
+
+    @abstractmethod
+    def waiting_for(self) -> str:
+        """What `connect` is held up by."""
+
+    @abstractmethod
+    def launch(self, name: str, args: tuple[Any, ...], timeout_seconds: float) -> Operation: ...
+
+    def examine(self, operation: Operation) -> None:  # noqa: B027
+        """Raise if `operation`, which is taking its time, can be seen never to end."""
+
+    @abstractmethod
+    def sever(self, cause: Exception) -> None:
+        """Make `connect`, `launch` and all operations fail. Called once, from any thread."""
+
+    def drain(self, operations: list[Operation]) -> None:  # noqa: B027
+        """After `sever`: return when these can no longer write."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. May be slow; runs on the thread that ran `connect`."""
+
+
+class _Flight:
+    __slots__ = ("name", "operation", "succeeded", "timeout_seconds")
+
+    def __init__(self, name: str, timeout_seconds: float) -> None:
+        self.name = name
+        self.timeout_seconds = timeout_seconds
+        self.operation: Operation | None = None
+        self.succeeded = False
+
+
+def _plain(error: Exception, doing: str) -> Exception:
+    """A copy of `error` without its traceback, whose frames would keep the engine alive."""
+    text = str(error).split("\nException raised from")[0].strip()
+    if isinstance(error, ConfigError):
+        return ConfigError(text)
+    timed_out = isinstance(error, TimeoutError) or "timed out" in text.lower()
+    return (TimeoutError if timed_out else RuntimeError)(f"{doing} failed: {text}")
+
+
+class Generation:
+    """One engine and the thread that connects it, watches its operations and closes it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.error: Exception | None = None
+        self.orphaned = False
+        """Set when the group is garbage: close once nothing is in flight."""
+        self._engine = engine
+        self._flights: dict[_Flight, None] = {}  # in order of launch
+        self._lock = threading.RLock()  # guards `error` and `_flights`
+        self._launching = threading.RLock()
+        self._decided = threading.Event()  # connected, or never will be
+        self._stopped = threading.Event()  # nothing can write any more
+
+    def connect(self, timeout_seconds: float) -> None:
+        try:
+            spawn("group", self._keep, lambda: self.retire("the interpreter is exiting"))
+            if not self._decided.wait(timeout_seconds):
+                waiting_for = self._engine.waiting_for()
+                self.abort(TimeoutError(f"waited {timeout_seconds:g} s for {waiting_for}"))
+        except BaseException as interrupt:
+            self.abort(Aborted(f"interrupted by {type(interrupt).__name__}"))
+            raise
+        if self.error is not None:
+            raise self.error
+
+    def launch(self, name: str, args: tuple[Any, ...], timeout_seconds: float) -> Work:
+        flight = _Flight(name, timeout_seconds)
+        failure = None
+        if not self._decided.is_set():
+            raise RuntimeError(f"{name} was called while the group is being configured")
+        with self._launching:
+            with self._lock:
+                if healthy := self.error is None:
+                    self._flights[flight] = None
+            if healthy:
+                try:
+                    flight.operation = self._engine.launch(name, args, timeout_seconds)
+                except Exception as error:
+                    failure = _plain(error, name)
+        if failure is not None:
+            self.abort(failure)
+        finish = functools.partial(self._finish, flight, value_of(name, args))
+        operation = flight.operation
+        ordered = operation is not None and operation.orders_streams
+        return Work(finish, operation.order_stream if operation and ordered else None)
+
+    def abort(self, cause: Exception) -> None:
+        """Fail what is in flight, and return when it can no longer write."""
+        with self._lock:
+            if first := self.error is None:
+                self.error = cause
+        if not first:
+            self._stopped.wait()
+            return
+        try:
+            self._engine.sever(cause)
+            with self._launching, self._lock:
+                operations = [f.operation for f in self._flights if f.operation is not None]
+                for flight in self._flights:
+                    flight.operation = None
+                self._flights.clear()
+            self._engine.drain(operations)
+        finally:
+            self._decided.set()
+            self._stopped.set()
+
+    def retire(self, reason: str) -> None:
+        """Like `abort`, but what has finished counts, and an idle engine closes at leisure."""
+        self.poll()
+        with self._lock:
+            if self.error is None and self._decided.is_set() and not self._flights:
+                self.error = Aborted(reason)
+                self._stopped.set()
+        self.abort(Aborted(reason))
+
+    def poll(self) -> None:
+        """Take note of whatever has ended."""
+        for flight in self._flights.copy():
+            self._advance(flight, 0.0)
+
+    def _finish(self, flight: _Flight, value: Any) -> Any:
+        try:
+            while not flight.succeeded and self.error is None:
+                self._advance(flight, TICK_SECONDS)
+        except BaseException as interrupt:
+            self.abort(Aborted(f"interrupted by {type(interrupt).__name__}"))
+            raise
+        if flight.succeeded:
+            return value
+        self._stopped.wait()
+        assert self.error is not None
+        raise self.error.with_traceback(None)
+
+    def _advance(self, flight: _Flight, seconds: float) -> None:
+        operation = flight.operation
+        try:
+            if operation is not None and operation.ended(seconds):
+                with self._lock:
+                    # An aborted NCCL kernel also ends, and leaves garbage.
+                    if self.error is None and not flight.succeeded:
+                        operation.deliver()
+                        flight.succeeded = True
+                        flight.operation = None
+                        del self._flights[flight]
+            return
+        except Exception as error:
+            failure = _plain(error, flight.name)
+        self.abort(failure)
+
+    def _examine(self, flight: _Flight) -> None:
+        try:
+            if (operation := flight.operation) is not None:
+                self._engine.examine(operation)
+            return
+        except Exception as error:
+            failure = _plain(error, flight.name)
+        self.abort(failure)
+
+    def _keep(self) -> None:
+        failure = None
+        try:
+            self._engine.connect()
+        except Exception as error:
+            failure = _plain(error, "the rendezvous")
+        if failure is not None:
+            self.abort(failure)
+        self._decided.set()
+        self._watch()
+        self._engine.close()
+
+    def _watch(self) -> None:
+        """Time the oldest operation: one that queues behind another is not yet late."""
+        oldest, since = None, 0.0
+        while not self._stopped.wait(TICK_SECONDS):
+            for flight in self._flights.copy():
+                self._advance(flight, 0.001 if flight is oldest else 0.0)
+                if flight.succeeded:
+                    oldest = None
+                    continue
+                if flight is not oldest:
+                    oldest, since = flight, time.monotonic()
+                elif time.monotonic() - since > flight.timeout_seconds:
+                    seconds = flight.timeout_seconds
+                    self.abort(TimeoutError(f"{flight.name} timed out after {seconds:g} s"))
+                else:
+                    self._examine(flight)
+                break
+            if self.orphaned and not self._flights:
+                self.retire("the group was dropped")
+
+
+class EngineGroup(ProcessGroup):
+    """A group that makes a new engine for every membership."""
+
+    _generation: Generation | None = None
+
+    def __init__(self, timeout: timedelta | float = timedelta(seconds=60)) -> None:
+        super().__init__()
+        self._timeout_seconds = to_seconds(timeout)
+        self._host: str | None = None
+
+    def _new_engine(self, membership: Membership) -> Engine:
+        raise NotImplementedError
+
+    def configure(
+        self,
+        store_addr: str,
+        replica_id: str,
+        rank: int,
+        world_size: int,
+        quorum_id: int | None = None,
+        group_rank: int | None = None,
+        group_world_size: int | None = None,
+        global_ranks: list[int] | None = None,
+    ) -> None:
+        split_store_address(store_addr)
+        if not 0 <= rank < world_size:
+            raise ConfigError(f"rank {rank} is not in a group of world_size {world_size}")
+        membership = Membership(
+            *(store_addr, replica_id, rank, world_size, quorum_id),
+            *(group_rank, group_world_size, global_ranks, self._host, self._timeout_seconds),
+        )
+        generation = Generation(self._new_engine(membership))
+        previous, self._generation = self._generation, generation
+        if previous is not None:
+            previous.retire("the group was reconfigured")
+        self._rank, self._size = rank, world_size
+        generation.connect(self._connect_seconds())
+
+    def _connect_seconds(self) -> float:
+        return self._timeout_seconds
+
+    def _run(self, name: str, *args: Any) -> Work:
+        if (generation := self._generation) is None:
+            raise RuntimeError(f"call configure() on {self!r} before {name}")
+        own = 0.0 if name in ("send", "recv") else args[-1].timeout.total_seconds()
+        return generation.launch(name, args, own if own > 0 else self._timeout_seconds)
+
+    def abort(self) -> None:
+        if (generation := self._generation) is not None:
+            generation.poll()
+            generation.abort(Aborted("the process group was aborted"))
+
+    def errored(self) -> Exception | None:
+        if (generation := self._generation) is None:
+            return None
+        generation.poll()
+        return generation.error
+
+    def shutdown(self) -> None:
+        if (generation := self._generation) is not None:
+            generation.retire("the process group was shut down")
+
+    def set_timeout(self, timeout: timedelta | float) -> None:
+        self._timeout_seconds = to_seconds(timeout)
+
+    def set_host(self, host: str) -> None:
+        self._host = host
+
+    def __del__(self) -> None:
+        if self._generation is not None:
+            self._generation.orphaned = True

@@ -1,0 +1,84 @@
+"""Keeps a group's collectives in the order of their calls when some take several rounds."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+
+from ftrt.comm.work import Work
+
+T = TypeVar("T")
+
+
+class Sequence:
+    """The calls made on one configuration of a group.
+
+    Ranks match collectives by the order in which they start. A job starts its rounds from a
+    background thread at times that differ between ranks, so later calls have to queue behind it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: collections.deque[tuple[Callable[[], Any], Future[Any]]] = collections.deque()
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def run(self, job: Callable[[], T]) -> Future[T]:
+        """Run `job` in the background, after every earlier call and before every later one."""
+        future: Future[T] = Future()
+        with self._lock:
+            self._queue.append((job, future))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._drain, name="ftrt-fp8", daemon=True)
+                self._thread.start()
+        return future
+
+    def issue(self, start: Callable[[], Work]) -> Work:
+        """Start one collective: now, unless a job is ahead of it."""
+        if self._thread is None or self._thread is threading.current_thread():
+            return start()
+        stream = _current_stream()
+
+        def start_later() -> Work:
+            with stream:
+                return start()
+
+        started = self.run(start_later)
+        return Work(lambda: started.result().result())
+
+    def close(self, error: BaseException) -> None:
+        """Fail what is queued with `error`, and wait until no job can touch a tensor.
+
+        Call it after the collectives in flight have been aborted, and with no lock held.
+        """
+        with self._lock:
+            self._error = self._error or error
+            thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._thread = None
+                    return
+                job, future = self._queue.popleft()
+                error = self._error
+            if error is not None:
+                future.set_exception(error)
+                continue
+            try:
+                future.set_result(job())
+            except BaseException as failure:
+                future.set_exception(failure)
+
+
+def _current_stream() -> contextlib.AbstractContextManager[Any]:
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        return torch.accelerator.current_stream()
+    return contextlib.nullcontext()
