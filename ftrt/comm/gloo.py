@@ -132,8 +132,6 @@ class GlooEngine(Engine):
             store = _ExchangeStore(self._exchange, self._check)
             self._backend = c10d.ProcessGroupGloo(store, rank, size, options)
             self._store = store  # C++ does not keep its Python half alive
-            if size > 1:
-                self._rendezvous.forget()
         except RuntimeError:
             if self._failure is not None:
                 raise self._failure from None

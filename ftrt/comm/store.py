@@ -17,7 +17,8 @@ from ftrt.comm.group import to_seconds
 from ftrt.errors import ConfigError
 
 # TCPStore's wire protocol (torch/csrc/distributed/c10d/TCPStoreBackend.hpp).
-_VALIDATE, _SET, _WAIT, _DELETE, _MULTI_GET, _PING = (bytes([n]) for n in (0, 1, 6, 8, 10, 13))
+_VALIDATE, _SET, _ADD, _WAIT = b"\x00", b"\x01", b"\x04", b"\x06"
+_DELETE, _MULTI_GET, _PING = b"\x08", b"\x0a", b"\x0d"
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _SIZE = struct.Struct("=Q")
 _MAX_VALUE_BYTES = 1 << 20
@@ -108,19 +109,19 @@ class Rendezvous:
         all_keys = _SIZE.pack(world_size) + b"".join(keys)
         self._send(_SET + self._own_key + _sized(value) + _WAIT + all_keys)
         self._receive(1)
-        self._send(_MULTI_GET + all_keys)
+        readers = _sized(f"/{self.prefix}/ftrt/readers".encode())
+        self._send(_MULTI_GET + all_keys + _ADD + readers + _SIZE.pack(1))
         values = [self._receive(*_SIZE.unpack(self._receive(_SIZE.size))) for _ in keys]
+        if self._receive(_SIZE.size) == _SIZE.pack(world_size):  # the last reader tidies up
+            self._own_key = b""
+            self._send(b"".join(_DELETE + key for key in [*keys, readers]))
+            self._receive(_SIZE.size * (world_size + 1))
+        if b"" in values:  # Gloo would crash on it
+            raise ConnectionError(f"the prefix {self.prefix!r} is in use by other ranks as well")
         if _GAVE_UP in values:
             raise ConnectionError(f"rank {values.index(_GAVE_UP)} gave up on the rendezvous")
         self.waiting_for = "the other ranks to connect"
         return values
-
-    def forget(self) -> None:
-        """Remove this rank's value, once every rank is known to have read it."""
-        key, self._own_key = self._own_key, b""
-        with contextlib.suppress(OSError):
-            self._send(_DELETE + key)
-            self._receive(8)
 
     def close(self, failed: bool = False) -> None:
         if self._socket is not None:
