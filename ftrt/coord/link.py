@@ -1,0 +1,306 @@
+"""A rank's driver: its state machine, on rank 0 the manager server's too, and their sockets.
+
+Whoever holds the link's lock drives them. The training thread does so itself when it has something to say,
+which spares a round two thread switches; a background thread does when something arrives.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ftrt import _net
+from ftrt.coord.group import LIGHTHOUSE, RETURN_S, Group, Outgoing
+from ftrt.coord.members import Peer
+from ftrt.coord.messages import (
+    Die,
+    FromRank,
+    Heartbeat,
+    Join,
+    Profile,
+    Refusal,
+    ToRank,
+    ToReplica,
+    Waiting,
+)
+from ftrt.coord.rank import Rank
+from ftrt.coord.sockets import Dealer, Router, await_greeting, wait_readable
+
+LIGHTHOUSE_OPTION = "lighthouse_addr or FTRT_LIGHTHOUSE"
+CLOSE_LINGER_MS = 200
+
+
+class Link:
+    """The part that every rank has. Use it as `with link:` around any use of `rank`."""
+
+    def __init__(self, rank: Rank, dealer: Dealer, heartbeat_interval_s: float) -> None:
+        self.rank = rank
+        self.progress = 0
+        """Raised by whichever thread moves a heal's bytes."""
+        self._dealer = dealer
+        self._interval_s = heartbeat_interval_s
+        self._changed = threading.Condition()
+        self._closed = False
+        self._wake = os.pipe()
+        self._nudged = False
+        self._thread: threading.Thread | None = None
+
+    def start(self, on_fault: Callable[[], None]) -> None:
+        """`on_fault` is called in the background, again and again, while the turn has a fault."""
+        self._thread = threading.Thread(
+            target=self._run, args=(on_fault,), name="ftrt-link", daemon=True
+        )
+        self._thread.start()
+
+    def __enter__(self) -> Rank:
+        self._changed.acquire()
+        return self.rank
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self.rank.outbox and not self._closed:
+                self._pump()
+        finally:
+            self._changed.release()
+
+    def wait(self, ready: Callable[[], object], timeout_s: float) -> bool:
+        """Block until `ready()`, which is called with the lock held."""
+        with self._changed:
+            return bool(self._changed.wait_for(ready, timeout_s))
+
+    def obstacle(self) -> Waiting | None:
+        """What a request that has no reply is waiting for."""
+        waiting = self.rank.waiting
+        if waiting is not None and (refusal := self._dealer.refusal):
+            return Waiting(f"{waiting.reason} ({refusal})", waiting.starved)
+        return waiting
+
+    def close(self) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            self._closed = True
+            self.rank.receive(Refusal("the manager has shut down"))
+            self._changed.notify_all()
+            self._nudge()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+        self._close_sockets()
+        for descriptor in self._wake:
+            os.close(descriptor)
+
+    def _run(self, on_fault: Callable[[], None]) -> None:
+        tick_at = 0.0
+        while True:
+            with self._changed:
+                if self._closed:
+                    return
+                if self._nudged:
+                    self._nudged = not os.read(self._wake[0], 1)
+                now = time.monotonic()
+                soon = self._poll(now)
+                if now >= tick_at:
+                    tick_at = now + min(self._interval_s, self._dealer.heartbeat_timeout_s / 4)
+                    self._tick(now)
+                    self._pump()
+                elif self.rank.outbox:
+                    self._pump()
+                descriptors = [self._wake[0], *self._descriptors()]
+            if self.rank.fault is not None:
+                on_fault()
+            wait_readable(descriptors, 0.001 if soon else tick_at - now)
+
+    def _deliver(self, message: ToRank) -> None:
+        if isinstance(message, Die):
+            time.sleep(0.02)  # lets the notices to the other ranks out
+            os.kill(os.getpid(), signal.SIGKILL)
+        healthy = self.rank.fault is None
+        self.rank.receive(message)
+        self._changed.notify_all()
+        if healthy and self.rank.fault and threading.current_thread() is not self._thread:
+            self._nudge()
+
+    def _nudge(self) -> None:
+        """Have the background thread look again now."""
+        if not self._nudged:
+            self._nudged = bool(os.write(self._wake[1], b"."))
+
+    def _descriptors(self) -> list[int]:
+        return self._dealer.descriptors
+
+    def _poll(self, now: float) -> bool:
+        raise NotImplementedError
+
+    def _tick(self, now: float) -> None:
+        raise NotImplementedError
+
+    def _pump(self) -> None:
+        """Send what the rank has to say, and take in what a send may have hidden."""
+        raise NotImplementedError
+
+    def _close_sockets(self) -> None:
+        self._dealer.close(CLOSE_LINGER_MS)
+
+
+class LeaderLink(Link):
+    """Rank 0: it runs the manager server, and is the replica's only connection to the outside."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        profile: Profile,
+        lighthouse_address: str,
+        heartbeat_interval_s: float,
+        connect_timeout_s: float,
+    ) -> None:
+        dealer = Dealer(
+            lighthouse_address,
+            LIGHTHOUSE_OPTION,
+            ToReplica,
+            lambda: self._route(self._group.lighthouse_connected()),
+            lambda message: self._route(self._group.from_lighthouse(message)),
+            lambda silent: self._route(self._group.lighthouse_lost()),
+        )
+        super().__init__(rank, dealer, heartbeat_interval_s)
+        self._group = Group(profile, rank.join.world_size, dealer.address)
+        self._router: Router | None = None
+        self._peers: dict[int, Peer] = {}
+        self._ranks: dict[Peer, int] = {}
+        self._heard_at: dict[int, float] = {}
+        try:
+            with self as own:
+                own.connected()
+            with self:
+                advice = f"start it, or check {LIGHTHOUSE_OPTION}"
+                await_greeting(dealer, connect_timeout_s, "the lighthouse", advice)
+        except BaseException:
+            self.close()
+            raise
+
+    def serve_ranks(self, host: str, port: int) -> str:
+        """Listen for the other ranks, and return the address."""
+        self._router = Router(
+            host,
+            port,
+            "port= or FTRT_MANAGER_PORT",
+            FromRank,
+            self._dealer.heartbeat_timeout_s,
+            self._from_peer,
+            self._peer_lost,
+        )
+        return _net.join_address(host, self._router.port)
+
+    def _route(self, outgoing: Outgoing) -> None:
+        own: deque[ToRank] = deque()
+        for destination, message in outgoing:
+            if destination == LIGHTHOUSE:
+                self._dealer.send(message)
+            elif destination == 0:
+                own.append(message)  # type: ignore[arg-type]
+            elif self._router is not None and destination in self._peers:
+                self._router.send(self._peers[destination], message)
+        for message in own:  # last, since it may be the order to die
+            self._deliver(message)
+
+    def _from_peer(self, peer: Peer, message: FromRank) -> None:
+        assert self._router is not None
+        if isinstance(message, Join) and peer not in self._ranks:
+            if refusal := self._group.refusal(message):
+                self._router.send(peer, refusal)
+                return
+            if message.rank in self._peers:
+                self._peer_lost(self._peers[message.rank])
+            self._peers[message.rank], self._ranks[peer] = peer, message.rank
+        if (rank := self._ranks.get(peer)) is not None:
+            self._heard_at[rank] = time.monotonic()
+            self._route(self._group.from_rank(rank, message))
+
+    def _peer_lost(self, peer: Peer) -> None:
+        if (rank := self._ranks.pop(peer, None)) is not None:
+            del self._peers[rank]
+            now = time.monotonic()
+            silent = now - self._heard_at[rank] > self._dealer.heartbeat_timeout_s / 2
+            self._route(self._group.rank_lost(rank, silent, now))
+
+    def _descriptors(self) -> list[int]:
+        return [*self._dealer.descriptors, *(self._router.descriptors if self._router else ())]
+
+    def _poll(self, now: float) -> bool:
+        self._dealer.poll(now)
+        soon = self._router is not None and self._router.poll(now)
+        if self._router is not None:
+            self._dealer.receive(now)
+        return soon
+
+    def _tick(self, now: float) -> None:
+        self._route(self._group.from_rank(0, Heartbeat(progress=self.progress)))
+        self._route(self._group.tick(now))
+
+    def _pump(self) -> None:
+        messages, self.rank.outbox = self.rank.outbox, []
+        for message in messages:
+            self._route(self._group.from_rank(0, message))
+        now = time.monotonic()
+        self._dealer.receive(now)
+        if self._router is not None and self._router.poll(now):
+            self._nudge()
+
+    def _close_sockets(self) -> None:
+        super()._close_sockets()
+        if self._router is not None:
+            self._router.close(CLOSE_LINGER_MS)
+
+
+class FollowerLink(Link):
+    """Any other rank: it talks to rank 0."""
+
+    def __init__(
+        self, rank: Rank, address: str, heartbeat_interval_s: float, connect_timeout_s: float
+    ) -> None:
+        dealer = Dealer(address, "rank 0's address", ToRank, self._found, self._deliver, self._lost)
+        super().__init__(rank, dealer, heartbeat_interval_s)
+        self._dead_at: float | None = None
+        try:
+            with self:
+                advice = "check that it is running, and hostname= or FTRT_HOST there"
+                await_greeting(dealer, connect_timeout_s, "rank 0 of this replica", advice)
+        except BaseException:
+            self.close()
+            raise
+
+    def obstacle(self) -> Waiting | None:
+        if not self._dealer.connected:
+            return Waiting(f"rank 0 at {self._dealer.address}, which is unreachable", True)
+        return super().obstacle()
+
+    def _found(self) -> None:
+        self._dead_at = None
+        self.rank.outbox.clear()
+        self.rank.connected()
+
+    def _lost(self, silent: bool) -> None:
+        self._dead_at = None if silent else time.monotonic() + RETURN_S
+        if self.rank.ended is None:
+            self.rank.disconnected()
+        else:
+            self.rank.released = True
+        self._changed.notify_all()
+
+    def _poll(self, now: float) -> bool:
+        self._dealer.poll(now)
+        return False
+
+    def _tick(self, now: float) -> None:
+        if self._dead_at is not None and now >= self._dead_at:
+            self.rank.released = True
+            self._deliver(Refusal("rank 0 of this replica died; restart the whole replica"))
+        self.rank.outbox.append(Heartbeat(progress=self.progress))
+
+    def _pump(self) -> None:
+        while self.rank.outbox:
+            messages, self.rank.outbox = self.rank.outbox, []
+            for message in messages:
+                self._dealer.send(message)
+            self._dealer.receive(time.monotonic())

@@ -1,0 +1,257 @@
+"""What ranks, manager servers and the lighthouse say to each other.
+
+A replica works in numbered *turns*: it asks, and gets one answer. A manager server merges its
+ranks' messages and passes the answers down, so both hops share these types.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from ftrt.coord.version import Count, Version
+
+MAX_REPLICAS = 16_384
+MAX_RANKS = 16_384
+MAX_NAME_LENGTH = 1024
+MAX_CAUSE_LENGTH = 2000
+
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
+Cause = Annotated[str, msgspec.Meta(max_length=MAX_CAUSE_LENGTH)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+Names = Annotated[tuple[Name, ...], msgspec.Meta(min_length=1, max_length=MAX_REPLICAS)]
+FaultKind = Literal["own", "export", "transfer", "timeout", "collective", "others"]
+"""Most telling first. Only "own" is certainly the replica's doing, and "others" certainly not."""
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True):
+    """A part of a message."""
+
+
+class Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """One frame on a control socket."""
+
+
+class Roster(Record, frozen=True):
+    """The replicas of a quorum, or of a heal (its donor first), in the order of their ranks."""
+
+    id: Name
+    """Random and never reused, so it also prefixes the rendezvous keys."""
+    number: Count
+    store_address: Name
+    keys: Names
+    names: Names
+
+    def __post_init__(self) -> None:
+        if len(self.keys) != len(self.names):
+            raise ValueError("a roster needs one name for each key")
+
+
+class Fault(Record, frozen=True):
+    kind: FaultKind
+    cause: Cause
+
+    @classmethod
+    def of(cls, kind: FaultKind, cause: str) -> "Fault":
+        return cls(kind, cause.encode(errors="replace").decode()[:MAX_CAUSE_LENGTH])
+
+
+class Profile(Record, frozen=True):
+    """What does not change in a replica's life."""
+
+    key: Name
+    """Random: a restarted replica has the same name and another key."""
+    name: Name
+    job: Name = ""
+    layout: Name = ""
+    """Replicas can train together only if this is equal."""
+    store_address: Name = ""
+    expected_replicas: Count = 0
+    """How many replicas the launcher started; a job's first round waits for them."""
+    patience_s: Seconds = 60.0
+    """How long one of its heals may go without progress."""
+
+
+# From a replica to the lighthouse.
+
+
+class Hello(Message, frozen=True):
+    """First on every connection. It reports the last quorum, which the lighthouse may not know."""
+
+    profile: Profile
+    roster: Roster | None = None
+    attempt: Count = 0
+    version: Version | None = None
+    """The version that trained in that attempt."""
+    intact: bool = False
+
+
+class Ask(Message, frozen=True):
+    turn: Count
+    version: Version | None
+    """None while the replica is invalid."""
+    can_move: bool
+    """The training thread waits between steps, so state may be exported or loaded."""
+    intact: bool = False
+    """Its last attempt committed, and its process group still works."""
+    sure: bool = False
+    """Whoever else committed that attempt must hold the same version."""
+    quorum_id: Name = ""
+    attempt: Count = 0
+    shrink_only: bool = False
+    exported: bool = False
+    metadata: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_RANKS)] = ()
+    """Once exported: each rank's transport address."""
+    fingerprint: Count | None = None
+    heals: Count = 0
+    healed_step: Count = 0
+    fault: Fault | None = None
+    """What went wrong in the turn before."""
+    waited_s: Seconds = 0.0
+    """How long that turn's failed collective waited."""
+
+
+class Withdraw(Message, frozen=True):
+    turn: Count
+
+
+class Fail(Message, frozen=True):
+    """Sent at once, so that nobody waits for this replica in the quorum or heal."""
+
+    roster_id: Name
+    fault: Fault
+
+
+class Heartbeat(Message, frozen=True):
+    voted_attempt: Count = 0
+    progress: Count = 0
+    """Rises while a heal moves bytes."""
+
+
+class Leave(Message, frozen=True):
+    clean: bool
+    cause: Cause = ""
+    version: Version | None = None
+    quorum_id: Name = ""
+    voted_attempt: Count = 0
+
+
+# The answers to an Ask.
+
+
+class Train(Message, frozen=True):
+    turn: Count
+    quorum_id: Name
+    attempt: Count
+    roster: Roster | None = None
+    """Only when the quorum is new."""
+    heal_next: bool = False
+    unchecked: bool = False
+    """Given without hearing from every member: only a reduction can show that they are there."""
+
+
+class SitOut(Message, frozen=True):
+    turn: Count
+    reason: str
+
+
+class Export(Message, frozen=True):
+    turn: Count
+
+
+class Send(Message, frozen=True):
+    turn: Count
+    roster: Roster
+
+
+class Receive(Message, frozen=True):
+    turn: Count
+    roster: Roster
+    version: Version
+    metadata: tuple[str, ...]
+    in_place: bool
+
+
+Answer = Train | SitOut | Export | Send | Receive
+
+
+# Notices, which can come at any time.
+
+
+class Abort(Message, frozen=True):
+    roster_id: Name
+    cause: str
+
+
+class Waiting(Message, frozen=True):
+    reason: str
+    starved: bool
+    """Waiting alone will not end it, so the quorum timeout runs."""
+
+
+class Blame(Message, frozen=True):
+    """A failure that the replica could not attribute keeps pointing at it."""
+
+    cause: str
+
+
+class Released(Message, frozen=True):
+    """A replica that is leaving is no longer needed."""
+
+
+class Finished(Message, frozen=True):
+    job: Name
+
+
+class Refusal(Message, frozen=True):
+    reason: str
+
+
+class Die(Message, frozen=True):
+    """An operator killed this replica."""
+
+
+Notice = Abort | Waiting | Blame | Released | Finished | Refusal | Die
+
+
+# Between a rank and its manager server only.
+
+
+class Join(Message, frozen=True):
+    rank: Count
+    world_size: Count
+    replica_key: Name
+    rank_key: Name
+
+
+class Vote(Message, frozen=True):
+    """On a step, or on loading the state that a heal has received."""
+
+    turn: Count
+    fault: Fault | None
+
+
+class Verdict(Message, frozen=True):
+    turn: Count
+    fault: Fault | None
+    """None commits."""
+
+
+# First from a server on every connection, and from operators to the lighthouse.
+
+
+class Greeting(Message, frozen=True):
+    heartbeat_timeout_s: Seconds
+
+
+class GetStatus(Message, frozen=True):
+    pass
+
+
+class Kill(Message, frozen=True):
+    replica_id: str
+
+
+FromReplica = Hello | Ask | Withdraw | Fail | Heartbeat | Leave
+ToReplica = Answer | Notice
+FromRank = Join | Ask | Withdraw | Fail | Heartbeat | Leave | Vote
+ToRank = Answer | Notice | Verdict

@@ -1,0 +1,32 @@
+"""What a replica's state is: a step number and a hash of the history that led there."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+def digest(*parts: object) -> int:
+    """A hash that every process agrees on, and that fits an int64."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+class Version(msgspec.Struct, frozen=True, array_like=True):
+    step: Count
+    history: Count
+    quorum_number: Count = 0
+    """The quorum that committed it. It breaks ties, and is no part of the state's identity."""
+
+    @classmethod
+    def start(cls, step: int, seed: str | None) -> "Version":
+        """A state with no known past. Without a seed it equals every other one at that step."""
+        return cls(step, digest(step, seed))
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.step, self.history
+
+    def committed(self, quorum_id: str, number: int, attempt: int, stepped: bool) -> "Version":
+        return Version(self.step + 1, digest(self.history, quorum_id, attempt, stepped), number)
