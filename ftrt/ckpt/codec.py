@@ -37,6 +37,10 @@ class UnsupportedState(TypeError):
     """A state holds something that cannot be sent or saved."""
 
 
+def donor_cannot_send(reason: str) -> UnsupportedState:
+    return UnsupportedState(f"the donor cannot send its state: {reason}")
+
+
 @dataclass
 class Encoded:
     manifest: bytes

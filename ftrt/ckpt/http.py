@@ -195,5 +195,5 @@ def _refusal(sock: socket.socket, status: str, headers: dict[str, str]) -> Excep
     size = min(int(length), wire.MAX_HEAD_BYTES) if re.fullmatch("[0-9]{1,9}", length) else 0
     reason = wire.read(sock, size).decode(errors="replace") or f"HTTP status {status}"
     if status == str(HTTPStatus.NOT_IMPLEMENTED.value):
-        return codec.UnsupportedState(f"the donor cannot send its state: {reason}")
+        return codec.donor_cannot_send(reason)
     return (Refused if status == str(HTTPStatus.FORBIDDEN.value) else ConnectionError)(reason)

@@ -107,6 +107,11 @@ def pack(manifest: Manifest) -> bytes:
     return HEADER.pack(MAGIC, VERSION, zlib.crc32(body), len(body)) + body
 
 
+def check_length(length: int) -> None:
+    if not 0 <= length <= MAX_MANIFEST_BYTES:
+        raise BadStream(f"a manifest of {length} bytes is over the limit of {MAX_MANIFEST_BYTES}")
+
+
 def read(read_bytes: Callable[[int], bytes]) -> Manifest:
     """Read what `pack` wrote. `read_bytes` returns less than it is asked for only at the end."""
     header = read_bytes(HEADER.size)
@@ -117,8 +122,7 @@ def read(read_bytes: Callable[[int], bytes]) -> Manifest:
         raise BadStream(f"this is not ftrt's state format: it begins with {magic!r}")
     if version != VERSION:
         raise BadStream(f"the state has format version {version}, and this ftrt reads {VERSION}")
-    if length > MAX_MANIFEST_BYTES:
-        raise BadStream(f"a manifest of {length} bytes is over the limit of {MAX_MANIFEST_BYTES}")
+    check_length(HEADER.size + length)
     body = read_bytes(length)
     if len(body) < length:
         raise BadStream("the state is truncated in its manifest")
