@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """What numba lacks for the CPU kernels: bare pointers, bit casts, fp16 and prefetching."""
 
 from typing import Any
