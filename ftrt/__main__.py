@@ -1,0 +1,5 @@
+import sys
+
+from ftrt.launch.cli import main
+
+sys.exit(main())

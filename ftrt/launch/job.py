@@ -1,0 +1,130 @@
+"""What every launcher does: provide a lighthouse, and carry out the supervisor's decisions."""
+
+import contextlib
+import os
+import secrets
+import shlex
+import time
+from collections.abc import Callable, Iterator
+
+from ftrt import _env
+from ftrt.coord import LighthouseServer
+from ftrt.coord.admin import fetch_status
+from ftrt.coord.dashboard import Dashboard
+from ftrt.errors import ConfigError
+from ftrt.launch import access, console, sightings
+from ftrt.launch.signals import Signals
+from ftrt.launch.supervisor import Attempt, Replicas, Supervisor
+
+_LOOK_TIMEOUT_S = 2.0
+
+
+def check_variables() -> None:
+    """Refuse at once what every replica would refuse after importing torch."""
+    for name in ("FTRT_TIMEOUT_SEC", "FTRT_QUORUM_TIMEOUT_SEC", "FTRT_CONNECT_TIMEOUT_SEC"):
+        _env.seconds(name)
+    for name in ("FTRT_USE_BUCKETIZATION", "FTRT_USE_OTEL", "FTRT_TRIGGER_FR_ON_ABORT"):
+        _env.flag(name)
+    _env.integer("FTRT_QUORUM_RETRIES")
+    _env.integer("FTRT_MANAGER_PORT", 0, 65535)
+
+
+def new_name() -> str:
+    return f"job-{secrets.token_hex(4)}"
+
+
+def new_secret() -> str:
+    return secrets.token_urlsafe(32)
+
+
+@contextlib.contextmanager
+def lighthouse(
+    outside: str | None,
+    bind: str,
+    dashboard: str | None,
+    min_replicas: int | None = None,
+    join_timeout_ms: int | None = None,
+    heartbeat_timeout_ms: int | None = None,
+) -> Iterator[str]:
+    """The address of the `outside` lighthouse, or of an embedded one with a secret."""
+    with contextlib.ExitStack() as stack:
+        if outside:
+            if min_replicas or join_timeout_ms is not None or heartbeat_timeout_ms:
+                raise ConfigError(
+                    f"the lighthouse at {outside} has its own --min-replicas, --join-timeout-ms "
+                    "and --heartbeat-timeout-ms: set them there"
+                )
+            address = outside
+            sightings.first_status(address)
+        else:
+            secret = os.environ["FTRT_SECRET"] = _env.text("FTRT_SECRET") or new_secret()
+            server = LighthouseServer(
+                bind,
+                min_replicas or 1,
+                join_timeout_ms=join_timeout_ms,
+                heartbeat_timeout_ms=heartbeat_timeout_ms,
+            )
+            stack.callback(server.shutdown)
+            address = server.address()
+        board = None
+        if dashboard or not outside:  # an outside lighthouse serves its own
+            board = Dashboard(address, dashboard)
+            stack.callback(board.shutdown)
+        console.say(f"lighthouse at {address}" + (f", dashboard at {board.url}" if board else ""))
+        if not outside:
+            try:
+                path = stack.enter_context(access.publish(address, secret))
+            except OSError as error:
+                console.say(f"warning: cannot keep the job's secret for `ftrt status`: {error}")
+            else:
+                console.say(
+                    f"`ftrt status --lighthouse {shlex.quote(address)}` and `ftrt chaos` find the "
+                    f"job's secret in {path}"
+                )
+        yield address
+
+
+def variables(supervisor: Supervisor, attempt: Attempt, address: str, total: int) -> dict[str, str]:
+    return {
+        "FTRT_LIGHTHOUSE": address,
+        "TORCHFT_LIGHTHOUSE": address,  # scripts that were written for torchft read it themselves
+        "FTRT_JOB": supervisor.ledger.job,
+        "FTRT_REPLICAS": str(supervisor.expected()),
+        "REPLICA_GROUP_ID": str(attempt.replica),
+        "NUM_REPLICA_GROUPS": str(total),
+        "TORCHELASTIC_RESTART_COUNT": str(attempt.number),
+        "TORCHELASTIC_RUN_ID": supervisor.ledger.name,
+    }
+
+
+def supervise(
+    supervisor: Supervisor,
+    replicas: Replicas,
+    address: str,
+    total: int,
+    signals: Signals,
+    save: Callable[[], None] = lambda: None,
+) -> tuple[int, str] | None:
+    """Run the job to its verdict, or to None if a signal comes first."""
+    while not signals.received:
+        exits = replicas.poll(supervisor.running())
+        # Look after polling, so that an exit is judged by what the lighthouse knew by then.
+        with contextlib.suppress(OSError):  # an outage does not stop the job
+            status = fetch_status(address, _LOOK_TIMEOUT_S)
+            supervisor.observe(sightings.of_job(status, supervisor.ledger.job))
+        for exit in sorted(exits, key=lambda exit: exit.code != 0):
+            supervisor.exited(exit, time.time())
+        if supervisor.is_over():
+            for attempt in filter(replicas.is_idle, supervisor.running()):
+                replicas.cancel(attempt)
+                supervisor.dismissed(attempt)
+        if verdict := supervisor.verdict():
+            return verdict
+        due = [] if signals.received else supervisor.due(time.time())
+        save()  # first, so that no replica ever runs without a record of it
+        for attempt in due:
+            place = replicas.start(attempt, variables(supervisor, attempt, address, total))
+            verb = "restarted" if attempt.number else "started"
+            console.say(f"{verb} replica {attempt.replica} ({place})")
+        signals.sleep(replicas.poll_interval_s)
+    return None

@@ -1,0 +1,131 @@
+"""Replicas as processes on this machine."""
+
+import functools
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftrt import _net
+from ftrt.launch import console, devices
+from ftrt.launch.process import RankProcess
+from ftrt.launch.supervisor import Attempt, Exit
+
+OnOutput = Callable[[int, int, int, bytes], None]
+"""Takes the replica, the rank, `console.STDOUT` or `console.STDERR`, and one line."""
+
+
+@dataclass
+class _Running:
+    attempt: Attempt
+    ranks: list[RankProcess]
+    store_port: socket.socket
+
+
+class LocalReplicas:
+    poll_interval_s = 0.25
+
+    def __init__(
+        self,
+        command: list[str],
+        indices: list[int],
+        ranks: int,
+        scratch: Path,
+        wake: Callable[[], None],
+        on_output: OnOutput | None = None,
+    ) -> None:
+        self._command = command
+        self._ranks = ranks
+        self._scratch = scratch
+        self._wake = wake
+        self._on_output = on_output or self._label
+        self._shares = dict(zip(indices, devices.share_out(len(indices), ranks), strict=True))
+        self._running: dict[int, _Running] = {}
+
+    def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
+        holder, port = _reserve_port()
+        running = self._running[attempt.replica] = _Running(attempt, [], holder)
+        shared = {"PYTHONUNBUFFERED": "1"} | os.environ | self._shares[attempt.replica] | variables
+        # Under an outer torchrun this would send the ranks to a store that nobody hosts.
+        shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        shared |= {
+            "FTRT_LATE_FILE": str(attempt.late_file(self._scratch)),
+            "MASTER_ADDR": _net.LOOPBACK,
+            "MASTER_PORT": str(port),
+            "GROUP_RANK": "0",
+            "GROUP_WORLD_SIZE": "1",
+        }
+        for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"):
+            shared[name] = str(self._ranks)
+        for rank in range(self._ranks):
+            output = functools.partial(self._on_output, attempt.replica, rank)
+            running.ranks.append(
+                RankProcess(
+                    self._command,
+                    shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+                    functools.partial(output, console.STDOUT),
+                    functools.partial(output, console.STDERR),
+                    self._wake,
+                )
+            )
+        return "pid " + ", ".join(str(process.pid) for process in running.ranks)
+
+    def poll(self, attempts: list[Attempt]) -> list[Exit]:
+        exits = []
+        for attempt in attempts:
+            ranks = self._running[attempt.replica].ranks
+            codes = [process.code for process in ranks]
+            failed = [(ranks[rank].ended_at, rank, code) for rank, code in enumerate(codes) if code]
+            if not failed and None in codes:
+                continue
+            _, rank, code = min(failed, default=(0.0, 0, 0))
+            how = console.describe_exit(code) + (f" in rank {rank}" if len(ranks) > 1 else "")
+            self.cancel(attempt)
+            exits.append(
+                Exit(attempt.replica, code, how, attempt.late_file(self._scratch).exists())
+            )
+        return exits
+
+    def is_idle(self, attempt: Attempt) -> bool:
+        return any(process.is_frozen() for process in self._running[attempt.replica].ranks)
+
+    def cancel(self, attempt: Attempt) -> None:
+        running = self._running.pop(attempt.replica)
+        for process in running.ranks:
+            process.signal(signal.SIGKILL)
+        for process in running.ranks:
+            process.close()
+        running.store_port.close()
+
+    def stop(self, number: int, grace_s: float, hurry: Callable[[], bool]) -> None:
+        """Pass a signal on to every rank, and kill those that outlast `grace_s`."""
+        processes = [process for running in self._running.values() for process in running.ranks]
+        for process in processes:
+            process.signal(number)
+            process.signal(signal.SIGCONT)
+        deadline = time.monotonic() + grace_s
+        while any(p.code is None for p in processes) and time.monotonic() < deadline:
+            if hurry():
+                break
+            time.sleep(0.01)
+        for running in list(self._running.values()):
+            self.cancel(running.attempt)
+
+    def _label(self, replica: int, rank: int, descriptor: int, line: bytes) -> None:
+        label = f"[replica {replica} rank {rank}] " if self._ranks > 1 else f"[replica {replica}] "
+        console.write(descriptor, label.encode() + line)
+
+
+def _reserve_port() -> tuple[socket.socket, int]:
+    """A free port. On Linux the socket keeps others off it, yet lets the replica listen there."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((_net.LOOPBACK, 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return holder, port

@@ -1,0 +1,124 @@
+"""Argument types, and the flags that more than one command takes."""
+
+import argparse
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ftrt.errors import ConfigError
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and takes `--a_flag` for `--a-flag`."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"allow_abbrev": False})
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        for name in action.option_strings:  # in the parser's table alone, so not in the help
+            self._option_string_actions.setdefault(name[:2] + name[2:].replace("-", "_"), action)
+        return action
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def whole_number(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            number = int(float(text))
+            if number == float(text) and lowest <= number <= highest:
+                return number
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(
+            f"must be a whole number from {lowest} to {highest}, not {text!r}"
+        )
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
+
+
+def add_lighthouse(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--lighthouse", metavar="HOST:PORT", help=f"{purpose} (default: FTRT_LIGHTHOUSE)"
+    )
+
+
+def add_job(parser: argparse.ArgumentParser) -> None:
+    """What `run` and `slurm` share."""
+    from ftrt.coord import dashboard
+
+    add = parser.add_argument
+    add("--replicas", type=whole_number(1, 65536), default=2, metavar="N", help="default: 2")
+    add(
+        "--max-restarts",
+        type=whole_number(0),
+        metavar="N",
+        help="for each replica (default: no limit while restarts lead to progress)",
+    )
+    add(
+        "--min-replicas",
+        type=whole_number(1),
+        metavar="N",
+        help="train only with at least this many (default: 1)",
+    )
+    add(
+        "--join-timeout-ms",
+        type=whole_number(0),
+        metavar="MS",
+        help="how long a round waits for a late replica (default: 60000)",
+    )
+    add(
+        "--heartbeat-timeout-ms",
+        type=whole_number(1),
+        metavar="MS",
+        help="how long a silent replica counts as alive (default: 5000)",
+    )
+    add("--bind", metavar="HOST:PORT", help="where the embedded lighthouse listens")
+    add_lighthouse(parser, "use this lighthouse and embed none")
+    dashboard.add_argument(parser)
+    add("--as-torchft", action="store_true", help="make the script's `import torchft` load ftrt")
+    add("-m", "--module", action="store_true", help="SCRIPT is a module, as in `python -m`")
+    add("--no-python", action="store_true", help="SCRIPT is a program of its own")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
+
+
+def script_command(args: argparse.Namespace, also_in: Path | None = None) -> list[str]:
+    """What each rank runs. With `also_in`, a second folder to look in, its path is absolute."""
+    words = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not words:
+        raise ConfigError("name the training script after the flags")
+    script, *arguments = words
+    if args.module + args.no_python + args.as_torchft > 1:
+        raise ConfigError("--module, --no-python and --as-torchft exclude each other")
+    if args.module:
+        return [sys.executable, "-m", script, *arguments]
+    if args.no_python:
+        if (program := shutil.which(script)) is None:
+            raise ConfigError(f"no such program: {script!r}")
+        return [os.path.abspath(program), *arguments]
+    if also_in is not None and not os.path.exists(script) and os.path.exists(also_in / script):
+        script = str(also_in / script)
+    if not os.path.exists(script):
+        raise ConfigError(f"no such script: {script!r}")
+    if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
+        raise ConfigError(f"{script!r} is a folder, not a script")
+    if not os.access(script, os.R_OK):
+        raise ConfigError(f"cannot read the script {script!r}")
+    if also_in is not None or script.startswith("-"):
+        script = os.path.abspath(script)
+    return [sys.executable, *(["-m", "ftrt.compat"] if args.as_torchft else []), script, *arguments]

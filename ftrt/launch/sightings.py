@@ -1,0 +1,34 @@
+"""One job's part of a lighthouse's status."""
+
+import re
+
+from ftrt import _env
+from ftrt.coord.admin import fetch_status
+from ftrt.coord.status import ReplicaStatus, Status
+from ftrt.launch.supervisor import Sighting
+
+_FIRST_TIMEOUT_S = 5.0
+
+
+def first_status(address: str) -> Status:
+    """For a command that is starting: a wrong address or secret soon shows as an error."""
+    return fetch_status(address, _env.seconds("FTRT_CONNECT_TIMEOUT_SEC") or _FIRST_TIMEOUT_S)
+
+
+def launch_of(job: str) -> str:
+    """A job's name without the number that a launcher adds after losing all replicas."""
+    return re.sub(r"\+\d+$", "", job)
+
+
+def alive(status: Status) -> list[ReplicaStatus]:
+    return [r for r in status.replicas if r.state not in ("absent", "down", "left")]
+
+
+def of_job(status: Status, job: str) -> Sighting:
+    living = [replica for replica in alive(status) if replica.job == job]
+    return Sighting(
+        step=max((replica.step for replica in living), default=0),
+        alive=len(living),
+        up_to_date=sum(replica.up_to_date for replica in living),
+        finished=job in status.finished_jobs,
+    )

@@ -1,0 +1,35 @@
+"""Sleeping until there is work or a signal."""
+
+import contextlib
+import select
+import signal
+import socket
+from types import FrameType
+from typing import Self
+
+
+class Signals(contextlib.ExitStack):
+    """While entered, SIGINT, SIGTERM and SIGHUP are noted in `received` and end a `sleep`."""
+
+    def __enter__(self) -> Self:
+        self.received: list[int] = []
+        self._bell, self._ear = map(self.enter_context, socket.socketpair())
+        self._bell.setblocking(False)
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # it is ignored under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            self.callback(signal.signal, number, signal.signal(number, self._note))
+        return self
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.send(b"!")
+
+    def sleep(self, seconds: float) -> None:
+        if select.select([self._ear], [], [], max(seconds, 0))[0]:
+            self._ear.recv(4096)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received.append(number)
+        self.wake()

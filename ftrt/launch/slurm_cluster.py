@@ -1,0 +1,218 @@
+"""Replicas as Slurm jobs. A job's name says which attempt it is, so no job id has to be stored."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ftrt import _net
+from ftrt.errors import ConfigError
+from ftrt.launch import console
+from ftrt.launch.supervisor import Attempt, Exit
+
+_PASSED_ON = re.compile(r"(FTRT|TORCHFT|NCCL|GLOO)_\w*", re.ASCII)
+_NOT_PASSED_ON = ("FTRT_SECRET", "FTRT_HOST")
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+_FREE_PORT = "import socket; s = socket.socket(); s.bind(('', 0)); print(s.getsockname()[1])"
+_AS_RANK = 'export RANK="$SLURM_PROCID" LOCAL_RANK="$SLURM_LOCALID" GROUP_RANK="$SLURM_NODEID"'
+
+
+class SlurmError(OSError):
+    """A Slurm command failed."""
+
+
+class SlurmJob(NamedTuple):
+    id: str
+    state: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def call(*command: str, script: str = "") -> str:
+    # Slurm stores a job's environment, so the secret travels by file.
+    environment = {k: v for k, v in os.environ.items() if k not in _NOT_PASSED_ON}
+    # These would hide jobs from the listing, and hidden jobs would be submitted again.
+    environment = {k: v for k, v in environment.items() if not k.startswith("SQUEUE_")}
+    try:
+        done = subprocess.run(
+            command,
+            input=os.fsencode(script),
+            capture_output=True,
+            env=environment,
+            start_new_session=True,
+            timeout=120,
+        )
+    except FileNotFoundError:
+        raise ConfigError(f"{command[0]} is not on the PATH: run this where Slurm is") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer") from None
+    if done.returncode:
+        reason = "; ".join(os.fsdecode(done.stderr).strip().splitlines())
+        raise SlurmError(f"{command[0]} failed: {reason}")
+    return os.fsdecode(done.stdout)
+
+
+def jobs_of(tag: str) -> dict[Attempt, SlurmJob]:
+    """The jobs that Slurm still remembers, of the launch that `tag` names."""
+    jobs = {}
+    listing = call("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i %T %j")
+    for line in listing.splitlines():
+        if found := re.fullmatch(rf"(\S+) (\S+) {re.escape(tag)}-(\d+)\.(\d+)", line.strip()):
+            jobs[Attempt(int(found[3]), int(found[4]))] = SlurmJob(found[1], found[2])
+    return jobs
+
+
+def cancel_all(tag: str) -> int:
+    ids = [job.id for job in jobs_of(tag).values() if not job.has_ended]
+    if ids:
+        call("scancel", *ids)
+    return len(ids)
+
+
+def host_that_nodes_reach() -> str:
+    listing = call("sinfo", "--noheader", "--Node", "--Format=NodeAddr:255")
+    for node in dict.fromkeys(listing.split()):
+        try:
+            host = _net.route_to(node, "sinfo")
+        except ConfigError:
+            continue
+        if not _net.is_loopback(host) or len(set(listing.split())) == 1:
+            return host
+    raise ConfigError("cannot tell how Slurm's nodes reach this machine: give --bind HOST:PORT")
+
+
+@dataclass
+class SlurmReplicas:
+    tag: str
+    command: list[str]
+    workspace: Path
+    folder: Path
+    """Logs, exit statuses and the secret, on a file system that the nodes share."""
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: int
+    sbatch_options: list[str]
+    has_secret: bool
+    poll_interval_s: float
+
+    def __post_init__(self) -> None:
+        self._jobs: dict[Attempt, SlurmJob] = {}
+        self._trouble = ""
+
+    def sbatch(self, attempt: Attempt) -> list[str]:
+        log = str(self.folder).replace("%", "%%") + f"/replica_{attempt.replica}.{attempt.number}"
+        return [
+            "sbatch",
+            "--parsable",
+            "--no-requeue",
+            f"--nodes={self.nodes}",
+            f"--ntasks-per-node={self.ranks_per_node}",
+            *([f"--gpus-per-node={self.gpus_per_node}"] if self.gpus_per_node else []),
+            f"--chdir={self.workspace}",
+            f"--output={log}.%j.log",
+            *self.sbatch_options,
+            f"--job-name={self.tag}-{attempt.replica}.{attempt.number}",
+        ]
+
+    def script(self, attempt: Attempt, variables: dict[str, str]) -> str:
+        exported = {
+            name: value
+            for name, value in sorted(os.environ.items())
+            if _PASSED_ON.fullmatch(name) and name not in _NOT_PASSED_ON
+        }
+        exported |= variables | {
+            "FTRT_LATE_FILE": str(attempt.late_file(self.folder)),
+            "PYTHONUNBUFFERED": "1",
+            "WORLD_SIZE": str(self.nodes * self.ranks_per_node),
+            "LOCAL_WORLD_SIZE": str(self.ranks_per_node),
+            "GROUP_WORLD_SIZE": str(self.nodes),
+        }
+        lines = ["#!/bin/sh", *(f"export {k}={shlex.quote(v)}" for k, v in exported.items())]
+        if self.has_secret:
+            secret_file = shlex.quote(str(self.folder / "secret"))
+            lines += [f'FTRT_SECRET="$(cat {secret_file})" || exit', "export FTRT_SECRET"]
+        if self.nodes == 1:
+            lines.append(f"MASTER_ADDR={_net.LOOPBACK}")
+        else:  # this script and rank 0 both run on the job's first node
+            lines.append(
+                'MASTER_ADDR="$(sinfo --noheader --Node --nodes="$SLURMD_NODENAME" '
+                "--Format=NodeAddr:255 | awk 'NR == 1 { print $1 }')\""
+            )
+        rank = ["/bin/sh", "-c", f'{_AS_RANK}; exec "$@"', "rank", *self.command]
+        lines += [
+            f'MASTER_PORT="$({shlex.join([sys.executable, "-I", "-S", "-c", _FREE_PORT])})"',
+            'export MASTER_ADDR MASTER_PORT JOB_ID="$SLURM_JOB_ID"',
+            'if [ -n "$SLURM_CPUS_PER_TASK" ]; then',
+            '    export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
+            "fi",
+            f"srun --export=ALL --kill-on-bad-exit=1 --label {shlex.join(rank)}",
+            "status=$?",
+            f'echo "$status" > {shlex.quote(str(self._status_file(attempt)))}',
+            'exit "$status"',
+        ]
+        return "\n".join(lines) + "\n"
+
+    def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
+        try:
+            answer = call(*self.sbatch(attempt), script=self.script(attempt, variables))
+        except SlurmError as error:
+            if attempt.number == 0:
+                raise
+            return str(error)  # it may have gone through all the same; the next poll tells
+        return f"Slurm job {answer.strip().split(';')[0]}"
+
+    def poll(self, attempts: list[Attempt]) -> list[Exit]:
+        try:
+            self._jobs = jobs_of(self.tag)
+        except SlurmError as error:
+            if str(error) != self._trouble:
+                console.say(f"warning: {error}; replicas count as alive until Slurm answers")
+            self._trouble = str(error)
+            return []
+        self._trouble = ""
+        return [exit for attempt in attempts if (exit := self._exit_of(attempt))]
+
+    def is_idle(self, attempt: Attempt) -> bool:
+        job = self._jobs.get(attempt)
+        return job is not None and job.state in ("PENDING", "SUSPENDED", "STOPPED")
+
+    def cancel(self, attempt: Attempt) -> None:
+        try:
+            call("scancel", self._jobs[attempt].id)
+        except SlurmError as error:
+            console.say(f"warning: {error}")
+
+    def _status_file(self, attempt: Attempt) -> Path:
+        return self.folder / f"replica_{attempt.replica}.{attempt.number}.status"
+
+    def _exit_of(self, attempt: Attempt) -> Exit | None:
+        job = self._jobs.get(attempt)
+        if job is not None and not job.has_ended:
+            return None
+        try:  # Slurm forgets a job minutes after its end
+            code = int(self._status_file(attempt).read_text())
+        except (OSError, ValueError):
+            code = 0 if job is not None and job.state == "COMPLETED" else None
+        if job is not None and job.state not in ("COMPLETED", "FAILED"):
+            return Exit(attempt.replica, code or 1, f"ended as {job.state} (Slurm job {job.id})")
+        if code is None:
+            return Exit(attempt.replica, 1, "ended and left no exit status")
+        # A listing makes NFS look again, where it might remember that the file was absent.
+        came_late = attempt.late_file(self.folder) in self.folder.iterdir()
+        return Exit(attempt.replica, code, console.describe_exit(code), came_late)

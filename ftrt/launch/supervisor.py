@@ -1,0 +1,249 @@
+"""Decides which replicas to start, and when and how the job has ended.
+
+It is told of exits, of what the lighthouse sees and of the time, and does no I/O of its own.
+`ftrt run` and `ftrt slurm` differ only in the `Replicas` that carry out its decisions.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import msgspec
+
+from ftrt.launch.console import count
+
+FRUITLESS_RESTARTS = 3
+"""Without `--max-restarts`: restarts in a row in which a replica gets the job no further."""
+LONGEST_BACK_OFF_S = 30.0
+_STEP_LAG = 2
+"""How far the lighthouse's idea of the step may trail the replicas'."""
+
+
+class Attempt(NamedTuple):
+    replica: int
+    number: int
+
+    def late_file(self, folder: Path) -> Path:
+        """`JobFinished` creates this file, which tells its status 0 from a real finish."""
+        return folder / f"replica_{self.replica}.{self.number}.late"
+
+
+class Exit(NamedTuple):
+    replica: int
+    code: int
+    how: str
+    came_late: bool = False
+
+
+class Sighting(NamedTuple):
+    """What the lighthouse knows of this job."""
+
+    step: int
+    alive: int
+    up_to_date: int
+    finished: bool
+
+
+class Replicas(Protocol):
+    poll_interval_s: float
+
+    def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
+        """Start it, and say in a few words where it runs."""
+
+    def poll(self, attempts: list[Attempt]) -> list[Exit]: ...
+
+    def is_idle(self, attempt: Attempt) -> bool:
+        """Whether it is queued or frozen, and so cannot find out that the job is over."""
+
+    def cancel(self, attempt: Attempt) -> None: ...
+
+
+class Slot(msgspec.Struct):
+    state: Literal["due", "running", "finished", "late", "given up"] = "due"
+    attempts: int = 0
+    restarts: int = 0
+    """Those that count against the limit."""
+    fruitless: int = 0
+    due_at: float = 0.0
+    step: int = 0
+    """While it runs, the job's record step when it started. Once finished, the job's step then."""
+    failure: str = ""
+    """How it last ended, if that was a failure."""
+
+
+class Ledger(msgspec.Struct):
+    """All that a supervisor knows. `ftrt slurm` stores it, to go on after a restart."""
+
+    name: str
+    slots: dict[int, Slot]
+    generation: int = 0
+    """How often all replicas were lost."""
+    step: int = 0
+    record_step: int = 0
+    """The highest step of any generation."""
+    failed_in_generation: bool = False
+    last_failure_code: int = 1
+
+    @property
+    def job(self) -> str:
+        return f"{self.name}+{self.generation}" if self.generation else self.name
+
+
+class Supervisor:
+    def __init__(
+        self,
+        ledger: Ledger,
+        say: Callable[[str], None],
+        *,
+        max_restarts: int | None = None,
+        min_replicas: int = 1,
+        elsewhere: int = 0,
+    ) -> None:
+        """`elsewhere` counts the job's replicas that other launchers run."""
+        self.ledger = ledger
+        self._say = say
+        self._max_restarts = max_restarts
+        self._min_replicas = min_replicas
+        self._elsewhere = elsewhere
+        self._seen = Sighting(ledger.step, alive=1, up_to_date=0, finished=False)
+        self._pardons: list[None] = []
+
+    def pardon(self) -> None:
+        """The next failure is a rehearsal, and counts against no limit. For any thread."""
+        self._pardons.append(None)
+
+    def running(self) -> list[Attempt]:
+        return [Attempt(i, self.ledger.slots[i].attempts - 1) for i in self._in("running")]
+
+    def expected(self) -> int:
+        """How many replicas the job's first round should wait for."""
+        return len(self._in("due", "running")) + self._elsewhere
+
+    def observe(self, seen: Sighting) -> None:
+        self._seen = seen
+        ledger = self.ledger
+        ledger.step = max(ledger.step, seen.step)
+        if seen.step > ledger.record_step:
+            ledger.record_step = seen.step
+        # Names are the script's to choose, so a head count has to tell whether all take part.
+        if seen.up_to_date >= len(running := self._in("running")):
+            for slot in (ledger.slots[index] for index in running):
+                if seen.step > slot.step:
+                    slot.fruitless = 0
+
+    def exited(self, exit: Exit, now: float) -> None:
+        slot = self.ledger.slots[exit.replica]
+        if exit.code != 0:
+            self._failed(slot, exit, now)
+        elif exit.came_late:
+            slot.state = "late"
+            self._say(f"replica {exit.replica} came after the others had left")
+        else:
+            slot.state, slot.step, slot.failure = "finished", self.ledger.step, ""
+
+    def dismissed(self, attempt: Attempt) -> None:
+        slot = self.ledger.slots[attempt.replica]
+        slot.state, slot.failure = "late", slot.failure or "was not running at the end"
+
+    def is_over(self) -> bool:
+        """Whether training has really ended: all have left, and one of the last with status 0."""
+        emptied = self._has_dissolved() or (self.ledger.step > 0 and not self._seen.alive)
+        return emptied and any(
+            self.ledger.slots[index].step + _STEP_LAG >= self.ledger.step
+            for index in self._in("finished")
+        )
+
+    def due(self, now: float) -> list[Attempt]:
+        """The attempts to start now, which count as running from here on."""
+        if self.is_over() or self.verdict() is not None:
+            return []
+        if self._needs_new_generation():
+            self._begin_generation()
+        if self._has_dissolved():
+            return []  # whether that was the end shows when the last replicas exit
+        attempts = []
+        for index in self._in("due"):
+            if (slot := self.ledger.slots[index]).due_at <= now:
+                attempts.append(Attempt(index, slot.attempts))
+                slot.state, slot.step = "running", self.ledger.record_step
+                slot.attempts += 1
+        return attempts
+
+    def verdict(self) -> tuple[int, str] | None:
+        """The launcher's exit status and last line, once the job has ended."""
+        ledger = self.ledger
+        if self.is_over() or len(self._in("finished")) == len(ledger.slots):
+            if self._in("running"):
+                return None
+            missed = [f"replica {i} {s.failure}" for i, s in ledger.slots.items() if s.failure]
+            return 0, "the job finished" + (f", but {' and '.join(missed)}" if missed else "")
+        left = len(ledger.slots) - len(self._in("given up")) + self._elsewhere
+        if 0 < left < self._min_replicas and not self._has_dissolved():
+            reason = f"{count(left, 'replica')} left, and --min-replicas is {self._min_replicas}"
+        elif self._in("running"):
+            return None
+        elif not self._in("due", "late"):
+            reason = "no replica is left to restart"
+        elif self._has_dissolved() and self._elsewhere:
+            return (
+                ledger.last_failure_code,
+                "the job ended without these replicas: see its other launchers",
+            )
+        elif self._has_dissolved() and not ledger.failed_in_generation:
+            reason = f"the lighthouse says that a job named {ledger.job!r} has finished before"
+        else:
+            return None
+        return ledger.last_failure_code, f"the job failed: {reason}"
+
+    def _in(self, *states: str) -> list[int]:
+        return [index for index, slot in self.ledger.slots.items() if slot.state in states]
+
+    def _has_dissolved(self) -> bool:
+        """Whether the lighthouse calls the job finished, as it also does after `sys.exit(1)`."""
+        return self._seen.finished or bool(self._in("late"))
+
+    def _failed(self, slot: Slot, exit: Exit, now: float) -> None:
+        self.ledger.failed_in_generation = True
+        self.ledger.last_failure_code = exit.code if exit.code > 0 else 128 - exit.code
+        slot.failure = exit.how
+        news = f"replica {exit.replica} {exit.how}"
+        if self.is_over():
+            slot.state = "given up"
+            self._say(f"{news} after training had ended")
+        elif self._pardons:
+            slot.state, slot.due_at = "due", now
+            self._pardons.pop()
+            self._say(f"{news}; restarting it")
+        elif self._max_restarts is not None and slot.restarts >= self._max_restarts:
+            slot.state = "given up"
+            self._say(f"{news}; giving up on it, as --max-restarts is {self._max_restarts}")
+        elif self._max_restarts is None and slot.fruitless >= FRUITLESS_RESTARTS:
+            slot.state = "given up"
+            self._say(f"{news}; giving up on it after {slot.fruitless} restarts without progress")
+        else:
+            wait_s = min(0.25 * (2 ** min(slot.fruitless, 10) - 1), LONGEST_BACK_OFF_S)
+            slot.state, slot.due_at = "due", now + wait_s
+            slot.restarts += 1
+            slot.fruitless += 1
+            self._say(f"{news}; restarting it" + (f" in {wait_s:g} s" if wait_s else ""))
+
+    def _needs_new_generation(self) -> bool:
+        if self._in("running") or self._elsewhere or not self.ledger.failed_in_generation:
+            return False
+        return self._has_dissolved() or not self._in("finished")
+
+    def _begin_generation(self) -> None:
+        ledger = self.ledger
+        for slot in ledger.slots.values():
+            if slot.state == "late":
+                slot.state = "due"
+            elif slot.state == "finished":
+                slot.step = -_STEP_LAG - 1  # it left early, and cannot vouch for a later end
+        if ledger.step:
+            self._say(
+                f"all replicas were lost near step {ledger.step}; they start again from their "
+                "newest checkpoint, or from step 0 if they keep none"
+            )
+        ledger.generation += 1
+        ledger.step, ledger.failed_in_generation = 0, False
+        self._seen = Sighting(0, alive=0, up_to_date=0, finished=False)

@@ -1,0 +1,126 @@
+"""`ftrt slurm` and `ftrt chaos --slurm`, against a real Slurm."""
+
+import json
+import re
+import signal
+import subprocess
+
+import pytest
+
+from tests.launch import slurm_cluster
+from tests.launch.scripts import COUNT_STEPS, holders
+from tests.support.waiting import wait_until
+
+QUICKLY = ("--poll-secs", "0.2")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster.running() as started:
+        yield started
+
+
+@pytest.fixture
+def slurm(cluster, ftrt):
+    commands = []
+
+    def start(*words, env=None):
+        commands.append(ftrt(*words, env=cluster.env | (env or {})))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        command.process.kill()
+    cluster.empty()
+
+
+def test_a_dry_run_prints_sound_scripts_without_the_secret(ftrt, script, tmp_path):
+    env = {"FTRT_SECRET": "open sesame", "NCCL_DEBUG": "a b", "PATH": str(tmp_path)}
+    flags = ["--replicas", 2, "--nodes", 3, "--nproc-per-node", 8, "--sbatch=--comment='x y'"]
+    words = ["slurm", "--dry-run", "--workspace-dir", "new", *flags, script(""), "it's"]
+    printed = ftrt(*words, env=env).ends_with(0).stdout
+    assert printed.count("#!/bin/sh") == 2 and "open sesame" not in printed
+    for expected in ("--nodes=3", "--gpus-per-node=8", "'--comment=x y'", "NCCL_DEBUG='a b'"):
+        assert printed.count(expected) == 2
+    assert subprocess.run(["sh", "-n"], input=printed, text=True).returncode == 0
+    assert not (tmp_path / "new").exists()
+
+
+def test_ranks_on_two_nodes_get_their_variables_and_arguments(slurm, cluster, script, tmp_path):
+    path = script("""
+        import json
+        report = json.dumps({"argv": sys.argv[1:], **os.environ})
+        Path(f"rank{os.environ['RANK']}").write_text(report)
+    """)
+    workspace = tmp_path / "100% work 'space'"
+    arguments = ["two words", "$(touch oops)", "it's", "", "a\nb"]
+    flags = ["--replicas", 1, "--nodes", 2, "--nproc-per-node", 2, "--workspace-dir", workspace]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "FTRT_TIMEOUT_SEC": "9", "FTRT_SECRET": "open sesame"}
+    words = ["slurm", *QUICKLY, *flags, "--sbatch=--export=NONE", path, *arguments]
+    slurm(*words, env=env).ends_with(0)
+    ranks = [json.loads((workspace / f"rank{rank}").read_text()) for rank in range(4)]
+    assert [r["LOCAL_RANK"] + r["GROUP_RANK"] for r in ranks] == ["00", "10", "01", "11"]
+    shared = env | {"argv": arguments, "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}
+    shared["MASTER_PORT"] = ranks[0]["MASTER_PORT"]
+    assert all({name: rank[name] for name in shared} == shared for rank in ranks)
+    (log,) = workspace.glob("ftrt-slurm/*/*.log")
+    assert not (log.parent / "secret").exists()
+
+
+def test_a_job_goes_on_through_a_cancelled_replica_and_a_killed_launcher(
+    slurm, cluster, script, tmp_path
+):
+    words = ["slurm", *QUICKLY, "--replicas", 2, script(COUNT_STEPS)]
+    first = slurm(*words)
+    address = first.lighthouse()
+    first.expect("started replica", 2)
+    (secret_file,) = tmp_path.glob("ftrt-slurm/*/secret")
+    secret = secret_file.read_text()
+    assert secret_file.stat().st_mode & 0o777 == 0o600
+    assert "another `ftrt slurm`" in slurm(*words).ends_with(2).stderr
+    wait_until(lambda: len(holders(address, secret)) == 2)
+    jobs = cluster.queue()
+    for job, _ in jobs.values():
+        stored = cluster.call("scontrol", "write", "batch_script", job, "-")
+        assert "srun" in stored and secret not in stored
+
+    first.process.kill()
+    first.process.wait()
+    second = slurm(*words)
+    assert second.lighthouse() == address
+    wait_until(lambda: len(holders(address, secret)) == 2)
+    assert cluster.queue() == jobs
+
+    chaos = slurm("chaos", "kill-one", "--slurm", "--wait-secs", 60).ends_with(0)
+    assert re.search(r"longest wait for a step .* back after", chaos.stdout), chaos.stdout
+    assert "not back" not in chaos.stdout
+    second.expect(r"ended as CANCELLED .*; restarting it")
+    assert len(cluster.queue().items() & jobs.items()) == 1
+
+    (tmp_path / "stop").touch()
+    second.ends_with(0)
+    assert second.stderr.count("started replica") == 1
+    results = [(tmp_path / f"result{replica}").read_text().split() for replica in range(2)]
+    assert all(steps == total for steps, total in results)
+
+
+def test_a_pending_job_is_not_dead_and_can_be_cancelled(slurm, cluster, script):
+    path = script("")
+    words = ["slurm", "--poll-secs", 0.01, "--replicas", 1, "--sbatch=--hold", path]
+    launcher = slurm(*words)
+    launcher.expect("started replica")
+    slurm("status").ends_with(0)  # which leaves it the time for many polls
+    launcher.process.send_signal(signal.SIGINT)
+    launcher.ends_with(130)
+    assert [state for _, state in cluster.queue().values()] == ["PENDING"]
+    assert "restart" not in launcher.stderr
+    assert "other arguments" in slurm(*words, "--lr=1").ends_with(2).stderr
+    slurm("slurm", "--cancel", path).ends_with(0)
+    assert not cluster.queue()
+
+
+def test_failures_give_their_cause_and_status(slurm, script):
+    path = script("sys.exit(9)")
+    refused = slurm("slurm", "--partition", "nowhere", path).ends_with(1)
+    assert "nowhere" in refused.stderr.splitlines()[-1]
+    slurm("slurm", *QUICKLY, "--replicas", 1, "--max-restarts", 0, path).ends_with(9)

@@ -1,0 +1,143 @@
+"""When the launchers restart, start anew, succeed and fail."""
+
+from ftrt.launch.supervisor import Exit, Ledger, Sighting, Slot, Supervisor
+
+
+class Job:
+    def __init__(self, replicas, **options):
+        self.now = 0.0
+        self.ledger = Ledger("job", {index: Slot() for index in range(replicas)})
+        self.supervisor = Supervisor(self.ledger, lambda news: None, **options)
+        assert self.started() == list(range(replicas))
+
+    def see(self, step, alive):
+        self.supervisor.observe(Sighting(step, alive, alive, finished=False))
+
+    def see_finished(self):
+        self.supervisor.observe(Sighting(0, 0, 0, finished=True))
+
+    def exit(self, replica, code, late=False):
+        self.supervisor.exited(Exit(replica, code, f"exited {code}", late), self.now)
+
+    def started(self, after=0.0):
+        self.now += after
+        return [attempt.replica for attempt in self.supervisor.due(self.now)]
+
+    @property
+    def status(self):
+        return (self.supervisor.verdict() or (None,))[0]
+
+
+def test_restarts_back_off_and_stop_at_the_limit():
+    job = Job(1, max_restarts=9)
+    waits = []
+    for _ in range(9):
+        job.exit(0, -9)
+        since = job.now
+        while not job.started():
+            job.now += 0.25
+        waits.append(job.now - since)
+    assert waits == [0, 0.25, 0.75, 1.75, 3.75, 7.75, 15.75, 30, 30]
+    job.exit(0, -9)
+    assert (job.started(after=100), job.status) == ([], 137)
+
+
+def test_by_default_only_restarts_without_progress_are_limited():
+    job = Job(2)
+    for step in range(1, 50):
+        job.see(step, 2)
+        job.exit(1, 1)
+        assert job.started() == [1]
+    for step in (60, 70):
+        job.see(step, 1)  # the progress is the other's alone
+        job.exit(1, 1)
+        assert job.started(after=100) == [1]
+    job.exit(1, 1)
+    assert (job.started(after=100), job.status) == ([], None)
+
+
+def test_a_crash_at_the_same_step_every_time_is_no_progress():
+    job = Job(1)
+    for _ in range(4):
+        assert job.status is None
+        job.see(100, 1)
+        job.exit(0, 3)
+        job.started(after=100)
+    assert job.status == 3
+
+
+def test_a_restart_that_is_turned_away_after_failures_starts_the_job_anew():
+    job = Job(2)
+    job.see(40, 2)
+    job.exit(0, 1)
+    assert (job.started(), job.ledger.job) == ([0], "job")
+    job.see_finished()
+    job.exit(1, 1)
+    assert job.started() == []
+    job.exit(0, 0, late=True)
+    assert job.status is None
+    assert (job.started(), job.ledger.job) == ([0, 1], "job+1")
+
+
+def test_a_late_replica_waits_for_the_exit_of_one_that_is_still_saving():
+    job = Job(2)
+    job.see(99, 2)
+    job.exit(0, -9)
+    job.started()
+    job.see_finished()
+    job.exit(0, 0, late=True)
+    assert (job.started(after=100), job.status) == ([], None)
+    job.exit(1, 0)
+    assert job.supervisor.verdict() == (0, "the job finished, but replica 0 exited -9")
+
+
+def test_one_that_left_early_with_status_0_does_not_vouch_for_the_end():
+    job = Job(2, max_restarts=0)
+    job.see(10, 2)
+    job.exit(0, 0)
+    job.see(50, 1)
+    job.see_finished()
+    job.exit(1, 4)
+    assert job.status == 4
+
+
+def test_one_that_exits_0_without_training_does_not_hide_anothers_failure():
+    job = Job(2, max_restarts=0)
+    job.see(0, 0)
+    job.exit(0, 0)
+    job.exit(1, 4)
+    assert job.status == 4
+
+
+def test_a_replica_that_dies_as_the_other_finishes_does_not_train_again():
+    job = Job(2)
+    job.see(99, 2)
+    job.see(0, 0)
+    job.exit(0, 0)
+    job.exit(1, -9)
+    assert (job.started(after=100), job.status) == ([], 0)
+
+
+def test_the_job_fails_once_too_few_replicas_are_left():
+    job = Job(3, max_restarts=0, min_replicas=2)
+    job.exit(0, 5)
+    assert job.status is None
+    job.exit(1, 5)
+    assert job.status == 5
+
+
+def test_a_rehearsed_failure_counts_against_no_limit():
+    job = Job(2, max_restarts=0)
+    job.supervisor.pardon()
+    job.exit(0, 1)
+    assert job.started() == [0]
+    job.exit(0, 1)
+    assert job.started(after=100) == []
+
+
+def test_a_job_that_other_launchers_share_is_never_renamed():
+    job = Job(1, elsewhere=2)
+    job.exit(0, 6)
+    assert (job.started(), job.ledger.job) == ([0], "job")
+    job.exit(0, 0, late=True)
+    assert (job.started(), job.status) == ([], 6)

@@ -1,0 +1,99 @@
+"""The launcher, the example and the demo, with real training."""
+
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ftrt.launch import demo
+from ftrt.launch.cli import main
+from tests.launch.scripts import COUNT_STEPS, holders
+from tests.support.waiting import wait_until
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
+
+
+def test_a_job_trains_through_its_own_chaos_and_shows_its_status(ftrt, script, tmp_path):
+    path = script(COUNT_STEPS)
+    flags = ["--replicas", 2, "--max-restarts", 0, "--chaos-mtbf-secs", 0.1]
+    run = ftrt("run", *flags, path)
+    run.expect(r"chaos: killed replica_\d")
+    run.expect(r"restarted replica \d")
+    secret_file = Path(run.expect(r"secret in (.*)")[0])
+    assert secret_file.stat().st_mode & 0o777 == 0o600
+    secret = secret_file.read_text()
+    status = json.loads(ftrt("status", "--json").ends_with(0).stdout)
+    assert status["replicas"] and secret not in json.dumps(status)
+    run.expect(r"chaos: cost of replica_\d: the longest wait")
+    (tmp_path / "stop").touch()
+    run.ends_with(0)
+    results = [path.read_text().split() for path in tmp_path.glob("result*")]
+    assert results and all(steps == total != "0" for steps, total in results)
+    assert secret not in run.output and not secret_file.exists()
+
+
+def test_a_frozen_replica_does_not_keep_a_finished_job_open(ftrt, script, tmp_path):
+    path = script(COUNT_STEPS.replace("ftrt", "torchft"))
+    flags = ["--as-torchft", "--heartbeat-timeout-ms", 2000]
+    run = ftrt("run", *flags, path, env={"FTRT_SECRET": "known"})
+    wait_until(lambda: len(holders(run.lighthouse(), "known")) == 2)
+    frozen = int(run.expect(r"started replica 1 \(pid (\d+)")[0])
+    os.kill(frozen, signal.SIGSTOP)
+    (tmp_path / "stop").touch()
+    run.ends_with(0).expect("the job finished, but replica 1")
+    assert not Path(f"/proc/{frozen}").exists()
+
+
+def test_the_example_resumes_from_its_checkpoint_after_losing_every_replica(ftrt, tmp_path):
+    run = ftrt("run", "--replicas", 1, EXAMPLE, "--steps", 120, "--checkpoints", "saved")
+    run.expect("step 80 ")
+    os.kill(int(run.expect(r"started replica 0 \(pid (\d+)")[0]), signal.SIGKILL)
+    run.ends_with(0).expect("all replicas were lost")
+    losses = run.expect(r"step (\d+) +loss ([\d.]+)")
+    steps = [int(step) for step, _ in losses]
+    assert steps.count(20) == steps.count(40) == 1 and steps[-1] == 120
+    assert len(set(losses)) == len(set(steps)), "a repeated step must repeat its loss"
+    assert float(losses[-1][1]) < float(losses[0][1])
+
+
+def check_story(output):
+    assert "replica 1 was killed by SIGKILL" in output and "Replica 1 is back" in output
+    first, last = re.search(r"loss fell from ([\d.]+) to ([\d.]+)", output).groups()
+    assert float(last) < float(first)
+    assert re.search(r"pause.* [1-9]\d* ms at the kill", output)
+
+
+def test_the_demo_ends_with_the_weights_of_a_run_without_failures(ftrt):
+    run = ftrt("demo", "--steps", 40).ends_with(0)
+    check_story(run.output)
+    last_line = run.stdout.splitlines()[-1]
+    assert float(re.search(r"failure-free run's: largest difference (\S+)", last_line)[1]) < 1e-9
+
+
+def test_the_demo_runs_diloco_in_fp8_on_a_users_text(ftrt, tmp_path):
+    (tmp_path / "my text").write_text("Ça ira, ça ira.\r\n" * 20, encoding="utf-16")
+    run = ftrt("demo", "--steps", 40, "--algorithm", "diloco", "--fp8", "--text", "my text")
+    check_story(run.ends_with(0).output)
+    assert "identical" in run.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "reference", "code"),
+    [([1, 1, 1], 1, 0), ([1, 1, 1 + 1e-15], 1, 1), ([1, 1, 1], 1 + 1e-8, 1), ([np.nan] * 3, 1, 1)],
+)
+def test_the_demo_fails_if_weights_differ(monkeypatch, tmp_path, replicas, reference, code):
+    def pretend_to_train(plan, story, address):
+        for index, weight in enumerate(replicas if plan.replicas > 1 else [reference]):
+            np.save(plan.weights_file(index), [0.5, weight])
+            for step in (1, 2):
+                story.hear(index, 0, 1, b'{"step":%d,"loss":1,"participants":3,"time":0}' % step)
+        return 0
+
+    monkeypatch.setattr(demo, "_train", pretend_to_train)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    monkeypatch.setenv("FTRT_SECRET", "known")
+    assert main(["demo"]) == code
