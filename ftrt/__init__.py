@@ -1,1 +1,75 @@
-"""Fault-tolerant distributed training for PyTorch."""
+"""Fault-tolerant distributed training for PyTorch.
+
+The public names are imported on first use, so that the lighthouse and the launchers need no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ftrt.comm import (
+        ProcessGroupBabyGloo,
+        ProcessGroupBabyNCCL,
+        ProcessGroupBabyXCCL,
+        ProcessGroupGloo,
+        ProcessGroupNCCL,
+        ProcessGroupXCCL,
+    )
+    from ftrt.errors import JobFinished
+    from ftrt.train.checkpointer import Checkpointer
+    from ftrt.train.ddp import DistributedDataParallel
+    from ftrt.train.diloco import DiLoCo
+    from ftrt.train.fsdp import replicate
+    from ftrt.train.loader import ElasticLoader
+    from ftrt.train.local_sgd import LocalSGD
+    from ftrt.train.manager import Manager
+    from ftrt.train.optimizer import Optimizer
+    from ftrt.train.sampler import DistributedSampler
+    from ftrt.train.settings import WorldSizeMode
+
+__all__ = [
+    "Checkpointer",
+    "DiLoCo",
+    "DistributedDataParallel",
+    "DistributedSampler",
+    "ElasticLoader",
+    "JobFinished",
+    "LocalSGD",
+    "Manager",
+    "Optimizer",
+    "ProcessGroupBabyGloo",
+    "ProcessGroupBabyNCCL",
+    "ProcessGroupBabyXCCL",
+    "ProcessGroupGloo",
+    "ProcessGroupNCCL",
+    "ProcessGroupXCCL",
+    "WorldSizeMode",
+    "replicate",
+]
+
+_MODULES = {name: "comm" for name in __all__ if name.startswith("ProcessGroup")} | {
+    "Checkpointer": "train.checkpointer",
+    "DiLoCo": "train.diloco",
+    "DistributedDataParallel": "train.ddp",
+    "DistributedSampler": "train.sampler",
+    "ElasticLoader": "train.loader",
+    "JobFinished": "errors",
+    "LocalSGD": "train.local_sgd",
+    "Manager": "train.manager",
+    "Optimizer": "train.optimizer",
+    "WorldSizeMode": "train.settings",
+    "replicate": "train.fsdp",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ckpt", "comm", "compat", "coord"):
+        return importlib.import_module(f"ftrt.{name}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ftrt' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"ftrt.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

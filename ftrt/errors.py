@@ -1,5 +1,9 @@
 """The errors that more than one package raises."""
 
+import contextlib
+import os
+from pathlib import Path
+
 
 class ConfigError(ValueError):
     """A bad argument, flag, variable or address. Commands print it as one line."""
@@ -18,3 +22,7 @@ class JobFinished(SystemExit, Exception):
     def __init__(self, message: str = "the job has finished") -> None:
         super().__init__(message)
         self.code = 0
+        # Status 0 alone would tell our launchers that this replica finished the training.
+        if path := os.environ.get("FTRT_LATE_FILE"):
+            with contextlib.suppress(OSError):
+                Path(path).touch()

@@ -1,7 +1,7 @@
 """A rank's driver: its state machine, on rank 0 the manager server's too, and their sockets.
 
-Whoever holds the link's lock drives them. The training thread does so itself when it has something to say,
-which spares a round two thread switches; a background thread does when something arrives.
+Whoever holds the link's lock drives them. The training thread does so itself when it has something
+to say, which spares a round two thread switches; a background thread does when something arrives.
 """
 
 import os
@@ -47,10 +47,14 @@ class Link:
         self._nudged = False
         self._thread: threading.Thread | None = None
 
-    def start(self, on_fault: Callable[[], None]) -> None:
-        """`on_fault` is called in the background, again and again, while the turn has a fault."""
+    @property
+    def connected(self) -> bool:
+        return self._dealer.connected
+
+    def start(self, watch: Callable[[], None]) -> None:
+        """`watch` is called in the background, without the lock, on every tick and message."""
         self._thread = threading.Thread(
-            target=self._run, args=(on_fault,), name="ftrt-link", daemon=True
+            target=self._run, args=(watch,), name="ftrt-link", daemon=True
         )
         self._thread.start()
 
@@ -91,7 +95,7 @@ class Link:
         for descriptor in self._wake:
             os.close(descriptor)
 
-    def _run(self, on_fault: Callable[[], None]) -> None:
+    def _run(self, watch: Callable[[], None]) -> None:
         tick_at = 0.0
         while True:
             with self._changed:
@@ -108,8 +112,7 @@ class Link:
                 elif self.rank.outbox:
                     self._pump()
                 descriptors = [self._wake[0], *self._descriptors()]
-            if self.rank.fault is not None:
-                on_fault()
+            watch()
             wait_readable(descriptors, 0.001 if soon else tick_at - now)
 
     def _deliver(self, message: ToRank) -> None:

@@ -1,0 +1,1 @@
+"""Training through failures: the Manager, and the wrappers that are built on it."""

@@ -1,0 +1,63 @@
+"""A cheap fingerprint of the parameters that must be equal in every replica."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+
+import torch
+
+from ftrt.ckpt import dtensor
+
+Source = Callable[[], Iterable[torch.Tensor]]
+
+AUDIT_EVERY = 50
+_ROW_WORDS = 512
+
+
+class Audit:
+    def __init__(self, every: int, fallback: Source) -> None:
+        """`fallback` serves as long as no wrapper has named its parameters."""
+        self.every = every
+        self._fallback = fallback
+        self._sources: list[Source] = []
+        self._only: list[Source] = []
+
+    def watch(self, source: Source) -> None:
+        self._sources.append(source)
+
+    def watch_only(self, source: Source) -> None:
+        """For algorithms whose local parameters are meant to differ."""
+        self._only.append(source)
+
+    def fingerprint(self, step: int) -> int | None:
+        """None unless an audit is due at `step`."""
+        if not self.every or step == 0 or step % self.every:
+            return None
+        sources = self._only or self._sources or [self._fallback]
+        tensors = {id(tensor): tensor for source in sources for tensor in source()}
+        return fingerprint(tensors.values()) if tensors else None
+
+
+@torch.no_grad()
+def fingerprint(tensors: Iterable[torch.Tensor]) -> int:
+    """One pass over the bits. Integer sums are exact, so every device gives the same value."""
+    parts = [part for tensor in tensors for part in _row_sums(dtensor.local(tensor).detach())]
+    hashed = hashlib.blake2b(digest_size=8)
+    if parts:
+        hashed.update(torch.cat([part.to(parts[0].device) for part in parts]).cpu().numpy().data)
+    return int.from_bytes(hashed.digest()) >> 1
+
+
+def _row_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.numel() == 0 or tensor.is_meta or tensor.layout != torch.strided:
+        return []
+    raw = tensor.contiguous().view(-1).view(torch.uint8)
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    row_bytes = 8 * _ROW_WORDS
+    rows, words = len(raw) // row_bytes * row_bytes, len(raw) // 8 * 8
+    parts = [raw[:rows].view(torch.int64).view(-1, _ROW_WORDS).sum(1)] if rows else []
+    if words > rows:
+        parts.append(raw[rows:words].view(torch.int64))
+    if len(raw) > words:
+        parts.append(raw[words:].long())
+    return parts

@@ -1,0 +1,156 @@
+"""When a step begins and ends. This is what Optimizer, DDP and the other wrappers build on."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ftrt.train.audit import Audit
+from ftrt.train.heal import Healer
+from ftrt.train.registry import Registry
+from ftrt.train.replica import Replica
+from ftrt.train.step import Step
+
+TOO_FEW_PAUSE_S = 0.25
+
+
+@dataclass
+class Request:
+    """The arguments of a `start_quorum` whose step has not begun yet."""
+
+    allow_heal: bool = True
+    shrink_only: bool = False
+    timeout_s: float | None = None
+    error: Exception | None = None
+
+
+class Lifecycle:
+    def __init__(self, replica: Replica, registry: Registry, audit: Audit) -> None:
+        self._replica, self._registry, self._audit = replica, registry, audit
+        self._healer = Healer(replica, registry)
+        self.step: Step | None = None
+        """The open step, or else the last one."""
+        self.wrapped = False
+        """A wrapper calls `forward`, so `start_quorum` need not begin the step itself."""
+        self.request: Request | None = None
+        self.before_first_round: list[Callable[[], None]] = []
+        self.between_steps: list[Callable[[], None]] = []
+        """Called as a step begins, before its round: the state is whole, and may be exported."""
+        self.at_clean_exit: list[Callable[[], None]] = []
+        self._forward_pending = False
+        """A forward pass has run whose gradients are still to come, so state must not move."""
+        self._requests_lead: bool | None = None
+        """Whether the loop calls `zero_grad()` before its forward pass, not after its `step()`."""
+
+    @property
+    def open_step(self) -> Step | None:
+        step = self.step
+        return step if step is not None and step.committed is None else None
+
+    def start_quorum(self, request: Request) -> None:
+        step = self.open_step
+        if step is not None and not step.reduced and step.fatal is None:
+            return
+        self._close_last_step()
+        if earlier := self.request:  # such as the script's own call, before the optimizer's
+            request.allow_heal &= earlier.allow_heal
+            request.shrink_only |= earlier.shrink_only
+            request.timeout_s = request.timeout_s or earlier.timeout_s
+            request.error = earlier.error
+        self.request = request
+        if not self.wrapped:
+            self.begin()
+
+    def forward(self) -> Step:
+        """A wrapped model is about to run with gradients on."""
+        step = self.open_step or self.begin()
+        self._forward_pending = True
+        return step
+
+    def asked_about(self) -> Step | None:
+        """The step that a question about the quorum refers to, joined."""
+        step = self.step if self.request is None else self.begin(not self._forward_pending)
+        if step is not None:
+            step.join()
+            if step.fatal is not None:
+                raise step.fatal
+        return step
+
+    def for_collective(self) -> Step:
+        """The step whose group a collective uses: after a vote, still that vote's step."""
+        late, self._forward_pending = self._forward_pending, False
+        if self.step is None:
+            return self.begin(can_move=self.request is not None and not late)
+        if self.request is not None and (late or self._requests_lead):
+            return self.begin(can_move=not late)
+        return self.step
+
+    def should_commit(self, timeout_s: float | None) -> bool:
+        step = self.step
+        if step is None or self.request is not None:
+            step = self.begin(can_move=False)
+        self._forward_pending = False
+        if step.committed is None:
+            return step.vote(stepped=True, all_skip=False, timeout_s=timeout_s)
+        return step.committed
+
+    def begin(self, can_move: bool = True, block: bool = False) -> Step:
+        """Begin the next step, voting first on one that never reached its optimizer.
+
+        `can_move` says that nothing has been computed from the state yet. With `block`, the round
+        and any heal are over on return, even if they could have overlapped the forward pass.
+        """
+        replica, last = self._replica, self.step
+        self._close_last_step()
+        request, self.request = self.request, None
+        if self._requests_lead is None:
+            self._requests_lead = request is not None
+        request = request or Request()
+        if last is not None:
+            last.drain()
+            if last.too_few:
+                time.sleep(TOO_FEW_PAUSE_S)
+        if can_move:
+            self._forward_pending = False
+            while self.before_first_round:
+                self.before_first_round.pop(0)()
+            if replica.rank.valid:
+                for hook in self.between_steps:
+                    hook()
+        self._registry.remember_scalers()
+
+        deadline = None if request.timeout_s is None else time.monotonic() + request.timeout_s
+        block = block or not replica.settings.overlap or replica.rank.must_block
+        moves = block and can_move and request.allow_heal
+
+        def ask() -> None:
+            fingerprint = self._audit.fingerprint(replica.rank.version.step)
+            replica.ask(moves, request.shrink_only, fingerprint)
+
+        if moves:
+            self._healer.until_training(ask, deadline)
+        else:
+            ask()
+        step = self.step = Step(replica, last, deadline)
+        if request.error is not None:
+            step.report(request.error)
+        if block and can_move:
+            self.asked_about()
+        return step
+
+    def finish(self) -> None:
+        """The script is done. A collective after the last vote may still be in flight."""
+        if self.step is not None and self.open_step is None:
+            self.step.drain()
+            if not self.step.committed:
+                self._registry.restore_scalers()
+        for hook in self.at_clean_exit:
+            hook()
+
+    def _close_last_step(self) -> None:
+        if (step := self.open_step) is not None:
+            if step.fatal is None:
+                step.vote(stepped=False, all_skip=self._registry.overflowed(), timeout_s=None)
+            else:
+                step.close(committed=False)
+        if self.step is not None and not self.step.committed:
+            self._registry.restore_scalers()

@@ -1,0 +1,303 @@
+"""The Manager: the one object that a training script talks to."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+from torch.distributed import ReduceOp
+from torch.futures import Future
+
+from ftrt import _env, comm
+from ftrt.ckpt import CheckpointTransport, HTTPTransport
+from ftrt.comm import ProcessGroup
+from ftrt.comm.native import adapt
+from ftrt.comm.work import Work
+from ftrt.errors import ConfigError
+from ftrt.telemetry import Telemetry
+from ftrt.train.audit import AUDIT_EVERY, Audit
+from ftrt.train.connect import connect, job_name
+from ftrt.train.lifecycle import Lifecycle, Request
+from ftrt.train.registry import Load, Registry, Save
+from ftrt.train.replica import Replica, describe
+from ftrt.train.settings import (
+    Settings,
+    WorldSizeMode,
+    at_least,
+    duration,
+    place_in_replica,
+    replica_name,
+)
+from ftrt.train.step import StepError
+
+T = TypeVar("T")
+
+_MINUTE = timedelta(seconds=60)
+
+
+class Manager:
+    """Agrees each step with the other replicas on who trains, heals, and commits.
+
+    Every rank makes one. `state` names the objects that heal, such as
+    `{"model": model, "optim": optim}`. docs/api.md describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        pg: ProcessGroup | None = None,
+        load_state_dict: Load | None = None,
+        state_dict: Save | None = None,
+        min_replica_size: int = 1,
+        use_async_quorum: bool = True,
+        timeout: timedelta = _MINUTE,
+        quorum_timeout: timedelta = _MINUTE,
+        connect_timeout: timedelta = _MINUTE,
+        rank: int | None = None,
+        world_size: int | None = None,
+        world_size_mode: WorldSizeMode = WorldSizeMode.DYNAMIC,
+        store_addr: str | None = None,
+        store_port: int | None = None,
+        lighthouse_addr: str | None = None,
+        replica_id: str | None = None,
+        port: int | None = None,
+        hostname: str | None = None,
+        heartbeat_interval: timedelta = timedelta(milliseconds=100),
+        checkpoint_transport: CheckpointTransport[Any] | None = None,
+        init_sync: bool = True,
+        max_retries: int | None = None,
+        quorum_retries: int = 0,
+        *,
+        state: Mapping[str, Any] | None = None,
+        audit_every: int = AUDIT_EVERY,
+    ) -> None:
+        if not isinstance(world_size_mode, WorldSizeMode):
+            raise ConfigError(f"world_size_mode must be a WorldSizeMode, not {world_size_mode!r}")
+        rank, world_size = place_in_replica(rank, world_size)
+        if (retries := _env.integer("FTRT_QUORUM_RETRIES")) is None:
+            retries = at_least("quorum_retries", quorum_retries, 0)
+        quorum_timeout_s = duration("quorum_timeout", quorum_timeout, "FTRT_QUORUM_TIMEOUT_SEC")
+        settings = self._settings = Settings(
+            name=replica_name(replica_id),
+            rank=rank,
+            world_size=world_size,
+            min_replica_size=at_least("min_replica_size", min_replica_size, 1),
+            spares=world_size_mode is WorldSizeMode.FIXED_WITH_SPARES,
+            overlap=use_async_quorum,
+            init_sync=init_sync,
+            max_retries=None if max_retries is None else at_least("max_retries", max_retries, 0),
+            timeout_s=duration("timeout", timeout, "FTRT_TIMEOUT_SEC"),
+            quorum_timeout_s=quorum_timeout_s * (1 + retries),
+            connect_timeout_s=duration(
+                "connect_timeout", connect_timeout, "FTRT_CONNECT_TIMEOUT_SEC"
+            ),
+            heartbeat_interval_s=duration("heartbeat_interval", heartbeat_interval),
+            lighthouse_address=lighthouse_addr or _env.text("FTRT_LIGHTHOUSE"),
+            hostname=hostname or _env.text("FTRT_HOST"),
+            port=_env.integer("FTRT_MANAGER_PORT", 0, 65535) if port is None else port,
+            store_host=store_addr or _env.text("MASTER_ADDR"),
+            store_port=int(store_port) if store_port else _env.integer("MASTER_PORT", 0, 65535),
+            store_prefix=replica_id or "",
+        )
+        self._registry = Registry()
+        if load_state_dict is not None or state_dict is not None:
+            self.set_state_dict_fns(load_state_dict, state_dict)  # type: ignore[arg-type]
+        self._registry.add_objects({} if state is None else state)
+        self._audit = Audit(at_least("audit_every", audit_every, 0), self._registry.parameters)
+        self._pid = os.getpid()
+        self._wait_at_shutdown = True
+
+        with ExitStack() as resources:
+            limit = timedelta(seconds=settings.timeout_s)
+            group = self._default_group(limit) if pg is None else adapt(pg)
+            resources.callback(group.shutdown)
+            transport = checkpoint_transport or HTTPTransport(limit, num_chunks=0)
+            resources.callback(lambda: transport.shutdown(wait=self._wait_at_shutdown))
+            link, name, host = connect(settings, resources)
+            group.set_host(host)
+            transport.set_host(host)
+            telemetry = Telemetry(job_name() or _env.text("JOB_ID") or "", name, rank)
+            resources.callback(telemetry.close)
+            self._replica = Replica(settings, name, link, group, transport, telemetry)
+            self._lifecycle = Lifecycle(self._replica, self._registry, self._audit)
+            self._resources: ExitStack | None = resources.pop_all()
+        atexit.register(self._at_exit)
+        # A multiprocessing child runs these, and not atexit.
+        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
+
+    def _default_group(self, timeout: timedelta) -> ProcessGroup:
+        parameter = next(self._registry.parameters(), None)
+        if parameter is not None:
+            device = parameter.device.type
+        else:
+            device = "cuda" if torch.cuda.is_available() else "xpu" * torch.xpu.is_available()
+        backend = {"cuda": "NCCL", "xpu": "XCCL"}.get(device, "Gloo")
+        group: ProcessGroup = getattr(comm, f"ProcessGroup{backend}")(timeout)
+        return group
+
+    # State.
+
+    def register_state_dict_fn(self, key: str, load_state_dict: Load, state_dict: Save) -> None:
+        """Have more state heal. Every replica registers the same keys."""
+        self._registry.add(key, load_state_dict, state_dict)
+
+    def set_state_dict_fns(self, load_state_dict: Load, state_dict: Save) -> None:
+        """Set or replace the pair of functions that the constructor takes."""
+        self._registry.add("default", load_state_dict, state_dict, replace=True)
+
+    def disallow_state_dict_read(self) -> None:
+        """Wait for an export in progress, and hold off others until `allow_state_dict_read`."""
+        self._registry.forbid_reads()
+
+    def allow_state_dict_read(self) -> None:
+        self._registry.allow_reads()
+
+    def state_dict(self) -> dict[str, int]:
+        """The manager's own part of a checkpoint."""
+        version = self._replica.rank.version
+        return {
+            "step": version.step,
+            "batches_committed": self._replica.batches_committed,
+            "history": version.history,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        numbers = {key: int(state_dict[key]) for key in _OWN_STATE if key in state_dict}
+        for key in _OWN_STATE:
+            if not 0 <= numbers.get(key, 0 if key == "history" else -1) < 2**63:
+                raise ConfigError(f"the manager's state needs {key!r}, a number of at least 0")
+        with self._replica.link as rank:
+            rank.load(numbers["step"], numbers.get("history"))
+        self._replica.batches_committed = numbers["batches_committed"]
+        self._registry.forget_scalers()
+
+    # A step.
+
+    def start_quorum(
+        self, allow_heal: bool = True, shrink_only: bool = False, timeout: timedelta | None = None
+    ) -> None:
+        """Begin a step; with a wrapped model, have its next forward pass begin one.
+
+        It blocks only if state may have to move. Repeats within a step are ignored.
+        """
+        timeout_s = None if timeout is None else duration("timeout", timeout)
+        self._lifecycle.start_quorum(Request(allow_heal, shrink_only, timeout_s))
+
+    def wait_quorum(self) -> None:
+        """Wait until the step's quorum is known and its process group is ready."""
+        if self._lifecycle.asked_about() is None:
+            raise RuntimeError("call start_quorum() or the optimizer's zero_grad() first")
+
+    def allreduce(
+        self, tensor: torch.Tensor, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG
+    ) -> Work:
+        """Reduce `tensor` in place over the contributors. A failure drops the step, not raises."""
+        return self._lifecycle.for_collective().allreduce(tensor, reduce_op, should_quantize)
+
+    def _collective(self, start: Callable[[ProcessGroup], Any], default: Any) -> Work:
+        return self._lifecycle.for_collective().collective(start, default)
+
+    def should_commit(self, timeout: timedelta | None = None) -> bool:
+        """Wait for the step's work, and vote. Step the optimizer if and only if this is True."""
+        timeout_s = None if timeout is None else duration("timeout", timeout)
+        return self._lifecycle.should_commit(timeout_s)
+
+    def report_error(self, e: Exception) -> None:
+        """Drop the step."""
+        lifecycle = self._lifecycle
+        if lifecycle.request is not None:
+            lifecycle.request.error = lifecycle.request.error or e
+        elif lifecycle.step is not None:
+            lifecycle.step.report(e)
+
+    def errored(self) -> StepError | None:
+        """What has gone wrong in this step, with the cause as `original_exception`."""
+        request, step = self._lifecycle.request, self._lifecycle.step
+        if request is not None:
+            return StepError(request.error) if request.error else None
+        return step.error() if step else None
+
+    def wrap_future(
+        self, fut: Future[T], default: T, timeout: timedelta | None = None
+    ) -> Future[T]:
+        """A future that gives `default`, and drops the step, if `fut` fails or times out."""
+        timeout_s = self._settings.timeout_s if timeout is None else duration("timeout", timeout)
+        step, deadline = self._lifecycle.for_collective(), time.monotonic() + timeout_s
+        done = threading.Event()
+        fut.add_done_callback(lambda _: done.set())
+
+        def finish() -> T:
+            try:
+                while not done.wait(min(0.05, deadline - time.monotonic())):
+                    if step.failed:
+                        return default
+                    if time.monotonic() >= deadline:
+                        raise TimeoutError(f"a future took over {timeout_s:g} s")
+                return fut.wait()
+            except Exception as error:
+                step.report(error)
+                return default
+
+        return step.track(Work(finish)).get_future()
+
+    # Questions.
+
+    def current_step(self) -> int:
+        """How many steps have been committed."""
+        return self._replica.rank.version.step
+
+    def batches_committed(self) -> int:
+        """The committed steps' contributors, added up."""
+        return self._replica.batches_committed
+
+    def num_participants(self) -> int:
+        """How many replicas contribute to this step; 0 before the first."""
+        step = self._lifecycle.asked_about()
+        return step.contributors if step else 0
+
+    def participating_rank(self) -> int | None:
+        """This replica's index among the contributors, or None if it is not one."""
+        step = self._lifecycle.asked_about()
+        return step.contributor if step else None
+
+    def is_participating(self) -> bool:
+        return self.participating_rank() is not None
+
+    # The end.
+
+    def shutdown(self, wait: bool = True) -> None:
+        """Leave the job. While an exception is being handled, that counts as a failure."""
+        self._shutdown(sys.exception(), wait)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._shutdown(error, wait=True)
+
+    def _at_exit(self) -> None:
+        self._shutdown(sys.exception() or getattr(sys, "last_value", None), wait=True)
+
+    def _shutdown(self, error: BaseException | None, wait: bool) -> None:
+        resources, self._resources = self._resources, None
+        if resources is None or os.getpid() != self._pid:
+            return
+        atexit.unregister(self._at_exit)
+        self._finalizer.cancel()
+        self._wait_at_shutdown = wait
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        with resources:
+            try:
+                if clean:
+                    self._lifecycle.finish()
+            finally:
+                self._replica.leave(None if clean or error is None else describe(error))
+
+
+_OWN_STATE = ("step", "batches_committed", "history")

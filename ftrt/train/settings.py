@@ -1,0 +1,84 @@
+"""A Manager's arguments, checked and completed from the environment."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum
+
+from ftrt import _env
+from ftrt.comm.group import to_seconds
+from ftrt.coord.messages import MAX_NAME_LENGTH, MAX_RANKS
+from ftrt.errors import ConfigError
+
+
+class WorldSizeMode(Enum):
+    DYNAMIC = 0
+    """Every replica of the quorum contributes."""
+    FIXED_WITH_SPARES = 1
+    """Exactly `min_replica_size` contribute. The rest follow along, ready to take over."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    rank: int
+    world_size: int
+    min_replica_size: int
+    spares: bool
+    overlap: bool
+    init_sync: bool
+    max_retries: int | None
+    timeout_s: float
+    quorum_timeout_s: float
+    """With its retries."""
+    connect_timeout_s: float
+    heartbeat_interval_s: float
+    lighthouse_address: str | None
+    hostname: str | None
+    port: int | None
+    store_host: str | None
+    store_port: int | None
+    store_prefix: str
+    """The same in all ranks of a replica, which a made-up `name` is not."""
+
+    @property
+    def layout(self) -> str:
+        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        return f"{ranks}, {self.min_replica_size} contributing replicas" if self.spares else ranks
+
+
+def duration(argument: str, value: timedelta, variable: str | None = None) -> float:
+    """In seconds. The variable wins, so that operators can change what a script hard-codes."""
+    try:
+        seconds = to_seconds(value)
+    except ConfigError:
+        raise ConfigError(f"{argument} must be a positive timedelta, not {value!r}") from None
+    return (_env.seconds(variable) if variable else None) or seconds
+
+
+def at_least(argument: str, value: int, lowest: int) -> int:
+    if not isinstance(value, int) or value < lowest:
+        raise ConfigError(f"{argument} must be a whole number of at least {lowest}, not {value!r}")
+    return value
+
+
+def place_in_replica(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if world_size is None:
+        world_size = _env.integer("WORLD_SIZE", 1) or 1
+    if at_least("world_size", world_size, 1) > MAX_RANKS:
+        raise ConfigError(f"world_size is {world_size}, over the limit of {MAX_RANKS}")
+    if rank is None:
+        rank = 0 if world_size == 1 else _env.integer("RANK")
+    if rank is None or at_least("rank", rank, 0) >= world_size:
+        raise ConfigError(f"rank (or RANK) must be from 0 to {world_size - 1}, not {rank}")
+    return rank, world_size
+
+
+def replica_name(replica_id: str | None) -> str:
+    if replica_id is None or replica_id == "":
+        group = _env.text("REPLICA_GROUP_ID")
+        return f"replica_{group}" if group else f"{socket.gethostname()}-{os.getpid()}"
+    if len(str(replica_id)) > MAX_NAME_LENGTH:
+        raise ConfigError(f"replica_id is longer than {MAX_NAME_LENGTH} characters")
+    return str(replica_id)
