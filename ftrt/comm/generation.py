@@ -5,16 +5,16 @@ an operation is reported as failed only once it can no longer write.
 """
 
 import functools
+import re
 import threading
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from ftrt.comm._threads import spawn
-from ftrt.comm.group import ProcessGroup, to_seconds, value_of
-from ftrt.comm.store import split_store_address
+from ftrt.comm.flight_recorder import FlightRecorder
+from ftrt.comm.group import value_of
 from ftrt.comm.work import Work
 from ftrt.errors import ConfigError
 
@@ -61,6 +61,12 @@ class Operation(ABC):
 class Engine(ABC):
     """The connections of one membership."""
 
+    closes_at_leisure = True
+    """Whether, with nothing in flight, `close` alone will do, while the next engine connects."""
+    failure: Exception | None = None
+    """Set by an engine that finds itself broken between operations."""
+    recorder: FlightRecorder | None = None
+
     @abstractmethod
     def connect(self) -> None:
         """Meet the other ranks. Runs on a thread that can be abandoned."""
@@ -102,8 +108,10 @@ def _plain(error: Exception, doing: str) -> Exception:
     text = str(error).split("\nException raised from")[0].strip()
     if isinstance(error, ConfigError):
         return ConfigError(text)
-    timed_out = isinstance(error, TimeoutError) or "timed out" in text.lower()
-    return (TimeoutError if timed_out else RuntimeError)(f"{doing} failed: {text}")
+    kinds = (TimeoutError, TypeError, ValueError)
+    default = TimeoutError if re.search("timed out|timeout", text, re.IGNORECASE) else RuntimeError
+    kind = next((kind for kind in kinds if isinstance(error, kind)), default)
+    return kind(text if text.startswith(doing) else f"{doing} failed: {text}")
 
 
 class Generation:
@@ -162,6 +170,8 @@ class Generation:
             self._stopped.wait()
             return
         try:
+            if self._flights and self._engine.recorder is not None:
+                self._engine.recorder.dump()
             self._engine.sever(cause)
             with self._launching, self._lock:
                 operations = [f.operation for f in self._flights if f.operation is not None]
@@ -177,7 +187,8 @@ class Generation:
         """Like `abort`, but what has finished counts, and an idle engine closes at leisure."""
         self.poll()
         with self._lock:
-            if self.error is None and self._decided.is_set() and not self._flights:
+            idle = self.error is None and self._decided.is_set() and not self._flights
+            if idle and self._engine.closes_at_leisure:
                 self.error = Aborted(reason)
                 self._stopped.set()
         self.abort(Aborted(reason))
@@ -186,6 +197,12 @@ class Generation:
         """Take note of whatever has ended."""
         for flight in self._flights.copy():
             self._advance(flight, 0.0)
+        if self._engine.failure is not None:
+            self.abort(self._engine.failure)
+
+    def in_flight(self) -> int:
+        self.poll()
+        return len(self._flights)
 
     def _finish(self, flight: _Flight, value: Any) -> Any:
         try:
@@ -228,7 +245,8 @@ class Generation:
     def _keep(self) -> None:
         failure = None
         try:
-            self._engine.connect()
+            if self.error is None:
+                self._engine.connect()
         except Exception as error:
             failure = _plain(error, "the rendezvous")
         if failure is not None:
@@ -254,78 +272,7 @@ class Generation:
                 else:
                     self._examine(flight)
                 break
+            if self._engine.failure is not None:
+                self.poll()
             if self.orphaned and not self._flights:
                 self.retire("the group was dropped")
-
-
-class EngineGroup(ProcessGroup):
-    """A group that makes a new engine for every membership."""
-
-    _generation: Generation | None = None
-
-    def __init__(self, timeout: timedelta | float = timedelta(seconds=60)) -> None:
-        super().__init__()
-        self._timeout_seconds = to_seconds(timeout)
-        self._host: str | None = None
-
-    def _new_engine(self, membership: Membership) -> Engine:
-        raise NotImplementedError
-
-    def configure(
-        self,
-        store_addr: str,
-        replica_id: str,
-        rank: int,
-        world_size: int,
-        quorum_id: int | None = None,
-        group_rank: int | None = None,
-        group_world_size: int | None = None,
-        global_ranks: list[int] | None = None,
-    ) -> None:
-        split_store_address(store_addr)
-        if not 0 <= rank < world_size:
-            raise ConfigError(f"rank {rank} is not in a group of world_size {world_size}")
-        membership = Membership(
-            *(store_addr, replica_id, rank, world_size, quorum_id),
-            *(group_rank, group_world_size, global_ranks, self._host, self._timeout_seconds),
-        )
-        generation = Generation(self._new_engine(membership))
-        previous, self._generation = self._generation, generation
-        if previous is not None:
-            previous.retire("the group was reconfigured")
-        self._rank, self._size = rank, world_size
-        generation.connect(self._connect_seconds())
-
-    def _connect_seconds(self) -> float:
-        return self._timeout_seconds
-
-    def _run(self, name: str, *args: Any) -> Work:
-        if (generation := self._generation) is None:
-            raise RuntimeError(f"call configure() on {self!r} before {name}")
-        own = 0.0 if name in ("send", "recv") else args[-1].timeout.total_seconds()
-        return generation.launch(name, args, own if own > 0 else self._timeout_seconds)
-
-    def abort(self) -> None:
-        if (generation := self._generation) is not None:
-            generation.poll()
-            generation.abort(Aborted("the process group was aborted"))
-
-    def errored(self) -> Exception | None:
-        if (generation := self._generation) is None:
-            return None
-        generation.poll()
-        return generation.error
-
-    def shutdown(self) -> None:
-        if (generation := self._generation) is not None:
-            generation.retire("the process group was shut down")
-
-    def set_timeout(self, timeout: timedelta | float) -> None:
-        self._timeout_seconds = to_seconds(timeout)
-
-    def set_host(self, host: str) -> None:
-        self._host = host
-
-    def __del__(self) -> None:
-        if self._generation is not None:
-            self._generation.orphaned = True

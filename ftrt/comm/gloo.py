@@ -13,10 +13,14 @@ from torch._C import _distributed_c10d as c10d
 
 from ftrt import _env, _net
 from ftrt.comm._threads import spawn
-from ftrt.comm.generation import Engine, EngineGroup, Membership, Operation
+from ftrt.comm.engine_group import EngineGroup
+from ftrt.comm.flight_recorder import FlightRecorder
+from ftrt.comm.generation import Engine, Membership, Operation
 from ftrt.comm.gloo_lowering import Lowering
 from ftrt.comm.gloo_threads import GlooThreads
 from ftrt.comm.store import Rendezvous
+from ftrt.comm.work import Work
+from ftrt.comm.wrappers import ProcessGroupWrapper
 from ftrt.errors import ConfigError
 
 _PROBE_TAG = 0x7FFFFEFF
@@ -24,6 +28,12 @@ _ABORT_TAG = 0x7FFFFF00
 # Gloo's own timeout is only a backstop behind the generation's.
 _BACKSTOP_SECONDS = 1.0
 _STALL_SECONDS = 0.25
+
+
+def dialling_timeout(membership: Membership) -> timedelta:
+    """When Gloo dials, every rank has arrived. It waits five times this for one that has died."""
+    seconds = min(membership.timeout_seconds, 10 + membership.world_size / 10)
+    return timedelta(seconds=max(seconds / 5, 1))
 
 
 class _Collective(Operation):
@@ -109,6 +119,7 @@ class _ExchangeStore(dist.Store):
 class GlooEngine(Engine):
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
+        self.recorder: FlightRecorder = FlightRecorder(membership, "_dump_fr_trace")
         self._rendezvous = Rendezvous(membership.store_addr, membership.timeout_seconds)
         self._backend: Any = None
         self._timeout_seconds = 0.0
@@ -126,9 +137,8 @@ class GlooEngine(Engine):
         try:
             options = c10d.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = self._devices(self._rendezvous.connect() if size > 1 else None)
-            # By the time Gloo dials, every rank has arrived. It allows five times this.
-            dialling = min(self._membership.timeout_seconds, 10 + size / 10)
-            options._timeout = timedelta(seconds=max(dialling / 5, 1))
+            options._timeout = dialling_timeout(self._membership)
+            self.recorder.label(options)
             store = _ExchangeStore(self._exchange, self._check)
             self._backend = c10d.ProcessGroupGloo(store, rank, size, options)
             self._store = store  # C++ does not keep its Python half alive
@@ -248,7 +258,22 @@ class _HalfLaunched(_Collective):
 
 
 class ProcessGroupGloo(EngineGroup):
-    """A reconfigurable Gloo group, for CPU tensors."""
+    """A reconfigurable Gloo group, for CPU tensors. `pg`, if given, serves until `configure`."""
+
+    def __init__(
+        self,
+        timeout: timedelta | float = timedelta(seconds=60),
+        pg: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(timeout)
+        self._first = None if pg is None else ProcessGroupWrapper(pg=pg)
+        if pg is not None:
+            self._rank, self._size = pg.rank(), pg.size()
+
+    def _run_unconfigured(self, name: str, args: tuple[Any, ...]) -> Work:
+        if self._first is None:
+            return super()._run_unconfigured(name, args)
+        return self._first._run(name, *args)
 
     def _new_engine(self, membership: Membership) -> Engine:
         return GlooEngine(membership)

@@ -21,8 +21,8 @@ def _thread_ids() -> set[str]:
 class GlooThreads:
     """The Gloo threads that start after this is made."""
 
-    def __init__(self) -> None:
-        self._older = _thread_ids()
+    def __init__(self, include_older: bool = False) -> None:
+        self._older = set() if include_older else _thread_ids()
         self._last: dict[str, list[str]] = {}
 
     def slept_since_last_asked(self) -> bool:

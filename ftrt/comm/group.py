@@ -3,6 +3,7 @@
 # PyTorch's stubs overload every collective in ways that a Python group cannot repeat.
 # mypy: disable-error-code="override, assignment"
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Self
@@ -20,6 +21,8 @@ Tensors = list[Tensor]
 
 IN_PLACE = frozenset({"allreduce", "allreduce_coalesced", "broadcast", "reduce", "send"})
 """The collectives that read their first argument. All but `send` write to it."""
+
+OPTION_FIELDS = ("reduceOp", "rootRank", "rootTensor")
 
 
 def to_seconds(timeout: timedelta | float) -> float:
@@ -42,6 +45,33 @@ def tensors_in(value: Any) -> Tensors:
     found: Tensors = []
     map_tensors(found.append, value)
     return found
+
+
+def copy_options(options: Any) -> Any:
+    copy = type(options)()
+    for name in OPTION_FIELDS:
+        if hasattr(options, name):
+            setattr(copy, name, getattr(options, name))
+    return copy
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """Run on a stream that no unfinished collective holds up, and wait for it."""
+    if device.type == "cpu":
+        yield
+        return
+    with torch.Stream(device) as stream:
+        yield
+    stream.synchronize()
+
+
+def copy_back(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copy each finished result into the caller's tensor, from any thread."""
+    device = next((t.device for t in tensors_in(pairs) if not t.is_cpu), torch.device("cpu"))
+    with torch.inference_mode(), side_stream(device):
+        for tensor, result in pairs:
+            tensor.copy_(result)
 
 
 def _listed(tensors: Tensor | Tensors) -> Tensors:
@@ -98,6 +128,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _run(self, name: str, *args: Any) -> Work:
         raise NotImplementedError(f"{type(self).__name__} has no {name}")
+
+    def _run_in_order(self, job: Callable[[], Any]) -> Work:
+        """Run `job`, which issues collectives, after every earlier call and before every later."""
+        work = Work(job)
+        with contextlib.suppress(Exception):  # raised again to whoever waits
+            work.wait()
+        return work
 
     def configure(
         self,
@@ -273,13 +310,19 @@ class ProcessGroup(dist.ProcessGroup):
             self.allgather([[outputs[index] for outputs in output_lists]], [tensor], opts)
             for index, tensor in enumerate(input_list)
         ]
-        return Work(lambda: [work.wait() for work in works] and output_lists)
+        return Work.all(works, output_lists)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.allgather_into_tensor_coalesced([output], [input], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_tensor_coalesced([output], [input], opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        opts = _options(c10d.GatherOptions, opts)
+        if opts.rootRank != self.rank():
+            return self.gather([], [input], opts)
+        return self.gather([list(output.view(self.size(), *input.shape))], [input], opts)
 
     def all_gather_single_coalesced(self, *args: Any, **kwargs: Any) -> Work:
         return self.allgather_into_tensor_coalesced(*args, **kwargs)
@@ -297,7 +340,3 @@ class ProcessGroup(dist.ProcessGroup):
 def value_of(name: str, args: tuple[Any, ...]) -> list[Any]:
     """The value of a collective's `Work`: as in PyTorch, the list of what it wrote."""
     return [] if name == "barrier" else _listed(args[0])
-
-
-def device_of(args: Any) -> torch.device:
-    return next((tensor.device for tensor in tensors_in(args)), torch.device("cpu"))

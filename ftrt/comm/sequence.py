@@ -7,9 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import torch
-
-from ftrt.comm.work import Work
+from ftrt.comm._threads import spawn
+from ftrt.comm.work import Work, _current_stream
 
 T = TypeVar("T")
 
@@ -33,22 +32,26 @@ class Sequence:
         with self._lock:
             self._queue.append((job, future))
             if self._thread is None:
-                self._thread = threading.Thread(target=self._drain, name="ftrt-fp8", daemon=True)
-                self._thread.start()
+                self._thread = spawn("sequence", self._drain)
         return future
 
     def issue(self, start: Callable[[], Work]) -> Work:
         """Start one collective: now, unless a job is ahead of it."""
-        if self._thread is None or self._thread is threading.current_thread():
+        if self._thread is None or self.is_caller():
             return start()
         stream = _current_stream()
 
         def start_later() -> Work:
-            with stream:
+            with stream or contextlib.nullcontext():
                 return start()
 
         started = self.run(start_later)
         return Work(lambda: started.result().result())
+
+    def is_caller(self) -> bool:
+        """Whether a job is asking."""
+        with self._lock:
+            return self._thread is threading.current_thread()
 
     def close(self, error: BaseException) -> None:
         """Fail what is queued with `error`, and wait until no job can touch a tensor.
@@ -76,9 +79,3 @@ class Sequence:
                 future.set_result(job())
             except BaseException as failure:
                 future.set_exception(failure)
-
-
-def _current_stream() -> contextlib.AbstractContextManager[Any]:
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
-        return torch.accelerator.current_stream()
-    return contextlib.nullcontext()

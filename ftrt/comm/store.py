@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hmac
 import os
 import select
 import socket
@@ -9,10 +10,11 @@ import struct
 import threading
 import time
 from datetime import timedelta
+from typing import Self
 
 import torch.distributed as dist
 
-from ftrt import _net
+from ftrt import _env, _net
 from ftrt.comm.group import to_seconds
 from ftrt.errors import ConfigError
 
@@ -22,6 +24,7 @@ _DELETE, _MULTI_GET, _PING = b"\x08", b"\x0a", b"\x0d"
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _SIZE = struct.Struct("=Q")
 _MAX_VALUE_BYTES = 1 << 20
+_SIGNATURE_BYTES = 32
 _RETRY_SECONDS = 0.02
 _GAVE_UP = b"gave up"
 
@@ -47,7 +50,7 @@ def split_store_address(address: str) -> tuple[str, int, str]:
 def connect_store(address: str, timeout: timedelta | float) -> dist.Store:
     """A client of the store at `host:port`, or `host:port/prefix`, which may still be starting."""
     seconds = to_seconds(timeout)
-    with contextlib.closing(Rendezvous(address, seconds)) as probe:
+    with Rendezvous(address, seconds) as probe:
         probe.connect()
     store = dist.TCPStore(
         probe.ip, probe.port, timeout=timedelta(seconds=seconds), wait_for_workers=False
@@ -73,6 +76,12 @@ class Rendezvous:
         self._own_key = b""
         self.waiting_for = f"{self._name} (store_addr)"
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.close(failed=error_type is not None)
+
     def cancel(self) -> None:
         self._cancelled.set()
 
@@ -93,7 +102,7 @@ class Rendezvous:
             self._socket.close()
             self.waiting_for = f"{self._name} (store_addr): {os.strerror(code)}"
             self._cancelled.wait(_RETRY_SECONDS)
-            self._check()
+            self.check()
         self.waiting_for = f"an answer from {self._name} (store_addr)"
         nonce = os.urandom(4)
         self._send(_VALIDATE + _MAGIC + _PING + nonce)
@@ -107,7 +116,8 @@ class Rendezvous:
         self._own_key = keys[rank]
         self.waiting_for = f"all {world_size} ranks to reach {self._name}"
         all_keys = _SIZE.pack(world_size) + b"".join(keys)
-        self._send(_SET + self._own_key + _sized(value) + _WAIT + all_keys)
+        signed = _signature(self._own_key, value) + value
+        self._send(_SET + self._own_key + _sized(signed) + _WAIT + all_keys)
         self._receive(1)
         readers = _sized(f"/{self.prefix}/ftrt/readers".encode())
         self._send(_MULTI_GET + all_keys + _ADD + readers + _SIZE.pack(1))
@@ -116,10 +126,14 @@ class Rendezvous:
             self._own_key = b""
             self._send(b"".join(_DELETE + key for key in [*keys, readers]))
             self._receive(_SIZE.size * (world_size + 1))
-        if b"" in values:  # Gloo would crash on it
-            raise ConnectionError(f"the prefix {self.prefix!r} is in use by other ranks as well")
         if _GAVE_UP in values:
             raise ConnectionError(f"rank {values.index(_GAVE_UP)} gave up on the rendezvous")
+        for peer, signed in enumerate(values):  # Gloo crashes on a malformed address
+            signature, values[peer] = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+            if not hmac.compare_digest(signature, _signature(keys[peer], values[peer])):
+                raise ConnectionError(
+                    f"rank {peer} has another FTRT_SECRET, or others use the prefix {self.prefix!r}"
+                )
         self.waiting_for = "the other ranks to connect"
         return values
 
@@ -133,7 +147,7 @@ class Rendezvous:
     def timed_out(self) -> TimeoutError:
         return TimeoutError(f"waited {self._timeout_seconds:g} s for {self.waiting_for}")
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._cancelled.is_set():
             raise ConnectionAbortedError("the rendezvous was cancelled")
         if time.monotonic() > self._deadline:
@@ -144,7 +158,7 @@ class Rendezvous:
         poller = select.poll()
         poller.register(self._socket, event)
         while not poller.poll(_RETRY_SECONDS * 1000):
-            self._check()
+            self.check()
         return self._socket
 
     def _send(self, data: bytes) -> None:
@@ -164,6 +178,10 @@ class Rendezvous:
                 raise ConnectionError(f"{self._name} closed the connection")
             data += part
         return data
+
+
+def _signature(key: bytes, value: bytes) -> bytes:
+    return hmac.digest(os.fsencode(_env.text("FTRT_SECRET") or ""), key + value, "sha256")
 
 
 def _sized(data: bytes) -> bytes:

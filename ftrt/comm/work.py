@@ -50,6 +50,19 @@ class Work(dist.Work):
         work.wait()
         return work
 
+    @classmethod
+    def all(cls, works: list["Work"], value: Any = None) -> "Work":
+        """Ends when all of `works` have, with the first of their errors or else with `value`."""
+
+        def finish() -> Any:
+            for work in works:
+                work._settle()
+            for work in works:
+                work.wait()
+            return value
+
+        return cls(finish)
+
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Block until the operation has ended and its callbacks have run; raise its error.
 
