@@ -1,0 +1,120 @@
+"""FP8 allreduce and reduce-scatter beside PyTorch's own Gloo in fp32, between processes."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import harness, links
+from benchmarks.harness import Row
+from ftrt.comm import ProcessGroupGloo, allreduce_quantized, reduce_scatter_quantized
+from ftrt.comm.store import connect_store, serve_store
+
+MIB = 1 << 20
+SHAPED = "1 Gbit/s"
+TARGETS = {("allreduce", 64, 2, SHAPED): 3.5, ("allreduce", 64, 2, "loopback"): 1.2}
+LOOPBACK = ["env", "GLOO_SOCKET_IFNAME=lo"]
+
+
+def _measure(group: ProcessGroupGloo, mib: float, samples: int) -> dict[str, float]:
+    original = torch.randn(int(mib * MIB) // 4)
+    values, part = original.clone(), torch.zeros(len(original) // group.size())
+    op = dist.ReduceOp.SUM
+    calls = {
+        "allreduce": lambda: allreduce_quantized([values], op, group).wait(),
+        "gloo allreduce": lambda: dist.all_reduce(values),
+        "reduce-scatter": lambda: reduce_scatter_quantized(part, [values], op, group).wait(),
+        "gloo reduce-scatter": lambda: dist.reduce_scatter_tensor(part, values),
+    }
+
+    def sampler(call):
+        def sample() -> float:
+            values.copy_(original)
+            dist.barrier()
+            start = time.perf_counter()
+            call()
+            slowest = torch.tensor(time.perf_counter() - start)
+            dist.all_reduce(slowest, dist.ReduceOp.MAX)
+            return slowest.item()
+
+        sample()
+        return sample
+
+    return harness.paired({name: sampler(call) for name, call in calls.items()}, samples)
+
+
+def work(rank: int, size: int, address: str, sizes_mib: list[float], samples: int) -> None:
+    """Rank 0 is given a host, and prints its store's address and then the results."""
+    if rank == 0:
+        _server, address = serve_store(address)
+        print(address, flush=True)
+    store = connect_store(f"{address}/plain", timedelta(seconds=60))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    group = ProcessGroupGloo()
+    group.configure(f"{address}/fp8", str(rank), rank, size)
+    results = [_measure(group, mib, samples) for mib in sizes_mib]
+    if rank == 0:
+        print(json.dumps(results))
+    group.shutdown()
+    dist.destroy_process_group()
+
+
+def _rows(wire: str, prefixes: list[list[str]], host: str, sizes_mib: list[float], samples: int):
+    size = len(prefixes)
+    with contextlib.ExitStack() as cleanup:
+
+        def start(rank: int, address: str) -> subprocess.Popen:
+            arguments = (rank, size, address, sizes_mib, samples)
+            code = f"from benchmarks.fp8_collectives import work; work{arguments!r}"
+            process = subprocess.Popen(
+                [*prefixes[rank], sys.executable, "-W", "ignore::FutureWarning", "-c", code],
+                env=harness.environment("ftrt"),
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            return process
+
+        first = start(0, host)
+        address = first.stdout.readline().strip()
+        for process in [first, *(start(rank, address) for rank in range(1, size))]:
+            if process.wait():
+                raise RuntimeError(f"a worker exited with status {process.returncode}")
+        results = json.loads(first.stdout.read())
+    for name in ("allreduce", "reduce-scatter"):
+        for mib, seconds in zip(sizes_mib, results, strict=True):
+            ours, plain = seconds[name], seconds[f"gloo {name}"]
+            target = TARGETS.get((name, mib, size, wire))
+            yield Row(
+                f"FP8 {name}, {mib:g} MiB, {size} processes, {wire}",
+                f"{ours * 1e3:.1f} ms",
+                f"fp32 Gloo {plain * 1e3:.1f} ms",
+                f"{plain / ours:.2f}x",
+                f"at least {target}x" if target else "",
+                plain / ours >= target if target else None,
+            )
+
+
+def run(quick: bool = False) -> list[Row]:
+    sizes_mib = [64] if quick else [0.25, 4, 64]
+    rows = []
+    try:
+        with links.link(gbit_per_s=1) as (left, right):
+            prefixes = [left.prefix, right.prefix]
+            rows += _rows(SHAPED, prefixes, left.address, sizes_mib, 3 if quick else 7)
+    except links.Unavailable as reason:
+        rows.append(Row(f"FP8 collectives, {SHAPED}", f"unmeasured: {reason}"))
+    rows += _rows("loopback", [LOOPBACK] * 2, "127.0.0.1", sizes_mib, 9 if quick else 31)
+    for size in () if quick else (4, 8):
+        rows += _rows("loopback", [LOOPBACK] * size, "127.0.0.1", [4, 64], 5)
+    return rows
+
+
+if __name__ == "__main__":
+    harness.main(run)

@@ -1,0 +1,124 @@
+"""The rounds of an FP8 collective, in chunks, so that the codec runs while the wire is busy."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from ftrt import kernels
+from ftrt.comm.group import ProcessGroup
+from ftrt.comm.work import Work
+from ftrt.kernels.format import TILE_BLOCKS, TILE_BYTES, TILE_CODES, Piece, blocks_in
+
+# Ranks must cut alike, so none of these may depend on the device.
+_CHUNKS = 4
+_MIN_CHUNK_VALUES = 1 << 20
+_MAX_CHUNK_VALUES = 1 << 25
+
+Run = list[Piece]
+
+# A group runs one pipeline at a time, so one buffer serves them all.
+_buffers: weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def chunk_tiles(share_tiles: int, world_size: int) -> list[int]:
+    """The tiles that a rank's share has in each chunk, largest first."""
+    values = share_tiles * world_size * TILE_CODES
+    count = max(min(values // _MIN_CHUNK_VALUES, _CHUNKS), -(-values // _MAX_CHUNK_VALUES), 1)
+    count = min(count, share_tiles)
+    return [(share_tiles + index) // count for index in reversed(range(count))]
+
+
+class Pipeline:
+    """One collective. `shares[rank][chunk]` holds our addend to what `rank` reduces.
+
+    Both rounds are all-to-alls with an empty part for oneself. Gloo's all-gather would copy
+    everything twice, and the wire carries the same bytes either way.
+    """
+
+    def __init__(
+        self, group: ProcessGroup, opts: Any, shares: list[list[Run]], divisor: int
+    ) -> None:
+        self._group = group
+        self._divisor = divisor
+        self._own = shares[group.rank()]
+        others = shares[: group.rank()] + shares[group.rank() + 1 :]
+        self._others = [[p for run in runs for p in run] for runs in zip(*others, strict=True)]
+        self._peers = len(others)
+        self._tiles = [blocks_in(run) // TILE_BLOCKS for run in self._own]
+        self._options = c10d.AllToAllOptions()
+        if hasattr(opts, "timeout"):
+            self._options.timeout = opts.timeout
+        self._in_flight: dict[int, Work] = {}
+        self._slots = torch.empty(0)
+
+    def allreduce(self) -> None:
+        def gather(chunk: int) -> None:
+            outgoing, _ = self._slot(chunk)
+            self._reduce(chunk)
+            outgoing[1:] = outgoing[0]
+            self._exchange(chunk)
+            kernels.dequantize(outgoing[0], self._own[chunk])
+
+        def decode(chunk: int) -> None:
+            kernels.dequantize(self._arrived(chunk).flatten(0, 1), self._others[chunk])
+
+        self._run([self._scatter, gather, decode])
+
+    def reduce_scatter(self, outputs: list[Run]) -> None:
+        def decode(chunk: int) -> None:
+            kernels.dequantize(self._reduce(chunk), outputs[chunk])
+
+        self._run([self._scatter, decode])
+
+    def _run(self, stages: Sequence[Callable[[int], None]]) -> None:
+        """Each stage runs a chunk behind the one before it, in the same order on every rank."""
+        chunks = len(self._tiles)
+        if not chunks:
+            return
+        device = self._own[0][0].values.device
+        shape = torch.Size((min(len(stages), chunks), 2, self._peers * self._tiles[0] * TILE_BYTES))
+        buffers = _buffers.setdefault(self._group, {})
+        buffer = buffers.pop(device, None)
+        if buffer is None or len(buffer) < shape.numel():
+            buffer = torch.empty(shape.numel(), dtype=torch.uint8, device=device)
+        self._slots = buffer[: shape.numel()].view(shape)
+        for step in range(chunks + len(stages) - 1):
+            for lag, stage in enumerate(stages):
+                if 0 <= step - lag < chunks:
+                    stage(step - lag)
+        buffers[device] = buffer  # not after a failure, when a transfer may still hold it
+
+    def _slot(self, chunk: int) -> tuple[Tensor, Tensor]:
+        """What goes to and comes from each other rank."""
+        shape = torch.Size((self._peers, self._tiles[chunk], TILE_BYTES))
+        outgoing, incoming = self._slots[chunk % len(self._slots), :, : shape.numel()]
+        return outgoing.view(shape), incoming.view(shape)
+
+    def _scatter(self, chunk: int) -> None:
+        kernels.quantize(self._others[chunk], self._slot(chunk)[0].flatten(0, 1))
+        self._exchange(chunk)
+
+    def _reduce(self, chunk: int) -> Tensor:
+        reduced = self._slot(chunk)[0][0]
+        kernels.reduce(self._own[chunk], self._arrived(chunk), reduced, self._divisor)
+        return reduced
+
+    def _exchange(self, chunk: int) -> None:
+        outgoing, incoming = self._slot(chunk)
+        splits = [self._tiles[chunk] * TILE_BYTES] * self._peers
+        splits.insert(self._group.rank(), 0)
+        self._in_flight[chunk] = self._group.alltoall_base(
+            incoming.view(-1), outgoing.view(-1), splits, splits, self._options
+        )
+
+    def _arrived(self, chunk: int) -> Tensor:
+        self._in_flight.pop(chunk).wait()
+        if error := self._group.errored():  # some groups keep errors out of `wait`
+            raise error
+        return self._slot(chunk)[1]
