@@ -32,9 +32,8 @@ class Target:
                 raise ConfigError(f"the lighthouse has the jobs {jobs}: choose one with --job")
             self.job = jobs[0]
         living = [replica for replica in living if sightings.launch_of(replica.job) == self.job]
-        self.has_finished = not living and self.job in map(
-            sightings.launch_of, status.finished_jobs
-        )
+        finished = {sightings.launch_of(job) for job in status.finished_jobs}
+        self.has_finished = not living and self.job in finished
         return sorted(living, key=lambda replica: replica.replica_id)
 
     def kill_one(self, candidates: list[ReplicaStatus], chance: random.Random) -> str:

@@ -55,8 +55,8 @@ class Block(nn.Module):
         query, key, value = parts.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.project(attended.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.mlp(x))
-        return x
+        output: Tensor = x + self.dropout(self.mlp(x))
+        return output
 
 
 class CharTransformer(nn.Module):

@@ -16,7 +16,8 @@ class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, and takes `--a_flag` for `--a-flag`."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"allow_abbrev": False})
+        super().__init__(*args, **options)
+        self.allow_abbrev = False
 
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
         action = super().add_argument(*names, **options)

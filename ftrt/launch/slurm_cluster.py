@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -205,14 +206,17 @@ class SlurmReplicas:
         job = self._jobs.get(attempt)
         if job is not None and not job.has_ended:
             return None
+        if job is not None and job.state not in ("COMPLETED", "FAILED"):
+            how = f"ended as {job.state} (Slurm job {job.id})"
+            return Exit(attempt.replica, -signal.SIGTERM.value, how)
+        # A listing makes NFS look again, where it might remember that a file was absent.
+        came_late = attempt.late_file(self.folder) in self.folder.iterdir()
         try:  # Slurm forgets a job minutes after its end
             code = int(self._status_file(attempt).read_text())
         except (OSError, ValueError):
-            code = 0 if job is not None and job.state == "COMPLETED" else None
-        if job is not None and job.state not in ("COMPLETED", "FAILED"):
-            return Exit(attempt.replica, code or 1, f"ended as {job.state} (Slurm job {job.id})")
-        if code is None:
-            return Exit(attempt.replica, 1, "ended and left no exit status")
-        # A listing makes NFS look again, where it might remember that the file was absent.
-        came_late = attempt.late_file(self.folder) in self.folder.iterdir()
+            if job is None or job.state != "COMPLETED":
+                return Exit(attempt.replica, -signal.SIGKILL.value, "ended and left no exit status")
+            code = 0
+        if 128 < code < 128 + signal.NSIG:  # as srun reports a signal
+            code = 128 - code
         return Exit(attempt.replica, code, console.describe_exit(code), came_late)

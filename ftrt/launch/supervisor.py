@@ -83,6 +83,8 @@ class Ledger(msgspec.Struct):
     """The highest step of any generation."""
     failed_in_generation: bool = False
     last_failure_code: int = 1
+    failure_after_end: Exit | None = None
+    """A script's own error after all had left the job, such as in saving the result."""
 
     @property
     def job(self) -> str:
@@ -175,6 +177,8 @@ class Supervisor:
         if self.is_over() or len(self._in("finished")) == len(ledger.slots):
             if self._in("running"):
                 return None
+            if error := ledger.failure_after_end:
+                return error.code, f"training ended, but then replica {error.replica} {error.how}"
             missed = [f"replica {i} {s.failure}" for i, s in ledger.slots.items() if s.failure]
             return 0, "the job finished" + (f", but {' and '.join(missed)}" if missed else "")
         left = len(ledger.slots) - len(self._in("given up")) + self._elsewhere
@@ -206,14 +210,17 @@ class Supervisor:
         self.ledger.failed_in_generation = True
         self.ledger.last_failure_code = exit.code if exit.code > 0 else 128 - exit.code
         slot.failure = exit.how
+        if exit.code > 0 and self._has_dissolved():
+            self.ledger.failure_after_end = exit
         news = f"replica {exit.replica} {exit.how}"
+        then = "" if self._has_dissolved() else "; restarting it"
         if self.is_over():
             slot.state = "given up"
             self._say(f"{news} after training had ended")
         elif self._pardons:
             slot.state, slot.due_at = "due", now
             self._pardons.pop()
-            self._say(f"{news}; restarting it")
+            self._say(news + then)
         elif self._max_restarts is not None and slot.restarts >= self._max_restarts:
             slot.state = "given up"
             self._say(f"{news}; giving up on it, as --max-restarts is {self._max_restarts}")
@@ -225,7 +232,7 @@ class Supervisor:
             slot.state, slot.due_at = "due", now + wait_s
             slot.restarts += 1
             slot.fruitless += 1
-            self._say(f"{news}; restarting it" + (f" in {wait_s:g} s" if wait_s else ""))
+            self._say(news + then + (f" in {wait_s:g} s" if then and wait_s else ""))
 
     def _needs_new_generation(self) -> bool:
         if self._in("running") or self._elsewhere or not self.ledger.failed_in_generation:
@@ -245,5 +252,5 @@ class Supervisor:
                 "newest checkpoint, or from step 0 if they keep none"
             )
         ledger.generation += 1
-        ledger.step, ledger.failed_in_generation = 0, False
+        ledger.step, ledger.failed_in_generation, ledger.failure_after_end = 0, False, None
         self._seen = Sighting(0, alive=0, up_to_date=0, finished=False)

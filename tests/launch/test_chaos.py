@@ -8,6 +8,7 @@ import pytest
 
 from ftrt.coord import LighthouseServer
 from tests.launch.scripts import holders
+from tests.support.processes import tell
 from tests.support.waiting import wait_until
 
 
@@ -17,6 +18,7 @@ def train(name):
     import ftrt
 
     with ftrt.Manager(state={"model": torch.nn.Linear(1, 1)}, replica_id=name) as manager:
+        tell("connected")
         while True:
             manager.start_quorum()
             manager.allreduce(torch.ones(1)).wait()
@@ -37,6 +39,8 @@ def start(address, processes):
         before = len(holders(address))
         env = {"FTRT_LIGHTHOUSE": address, "FTRT_JOB": job}
         children = {name: processes.start(train, name, env=env) for name in names}
+        for child in children.values():
+            child.hear()  # raises what went wrong in it
         wait_until(lambda: len(holders(address)) == before + len(names))
         return children
 

@@ -91,6 +91,17 @@ def test_a_late_replica_waits_for_the_exit_of_one_that_is_still_saving():
     assert job.supervisor.verdict() == (0, "the job finished, but replica 0 exited -9")
 
 
+def test_a_script_that_fails_after_training_fails_the_job_in_either_order():
+    for order in ([(0, 3), (1, 0)], [(1, 0), (0, 3)]):
+        job = Job(2)
+        job.see(99, 2)
+        job.see_finished()
+        for replica, code in order:
+            job.exit(replica, code)
+            assert job.started(after=100) == []
+        assert job.status == 3
+
+
 def test_one_that_left_early_with_status_0_does_not_vouch_for_the_end():
     job = Job(2, max_restarts=0)
     job.see(10, 2)
