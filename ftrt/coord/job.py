@@ -9,7 +9,7 @@ from typing import Literal
 
 from ftrt.coord.members import Member, Peer, Quorum
 from ftrt.coord.messages import Abort, Answer, Blame, Roster, ToReplica
-from ftrt.coord.version import Version
+from ftrt.coord.version import Version, origin_of
 
 REMEMBERED_STEPS = 4096
 FIRST_BACKOFF_S = 0.1
@@ -43,6 +43,7 @@ class Job:
         self.settings = settings
         self.incarnation = incarnation
         """Random; it starts the id of every roster made here."""
+        self.origin = origin_of(incarnation)
         self.now = now
         self.outbox: list[tuple[Peer, ToReplica]] = []
         self.events: deque[Event] = deque(maxlen=4 * REMEMBERED_STEPS)
@@ -68,13 +69,14 @@ class Job:
         self.history: dict[int, int] = {}
         """The hash at each recent step that trained."""
         self.clean_audit_step = 0
-        self.from_scratch = False
-        """The history began under this lighthouse, so an older one may yet turn up."""
+        self.latest: Version | None = None
+        """The last version that trained."""
         self.ending = False
         """A member left cleanly, and no step has begun since."""
         self.names: set[str] = set()
         """The `FTRT_JOB` of everyone who has trained in this job."""
-        self.finished: dict[str, None] = {}
+        self.finished: dict[str, Version | None] = {}
+        """The jobs that have ended, each with the last version that trained."""
 
     def record(self, kind: EventKind, text: str, replica: str = "", warning: bool = False) -> None:
         self.events.append(Event(self.now, kind, text, replica, warning))
@@ -106,7 +108,7 @@ class Job:
         self.history[version.step] = version.history
         if len(self.history) > REMEMBERED_STEPS:
             del self.history[next(iter(self.history))]
-        self.step = max(self.step, version.step)
+        self.step, self.latest = max(self.step, version.step), version
 
     def in_quorum(self, member: Member) -> bool:
         return self.quorum is not None and member.key in self.quorum.keys

@@ -102,7 +102,7 @@ class Lighthouse:
             return
         if ask.turn > member.ask.turn:
             self._close_turn(member, ask)
-            member.ask, member.asked_at, member.answer = ask, job.now, None
+            member.ask, member.asked_at, member.answer, member.told = ask, job.now, None, None
         elif member.answer is not None:
             job.send(member, member.answer)
             return

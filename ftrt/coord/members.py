@@ -30,8 +30,6 @@ class Member:
     """Failures in a row that point at it."""
     benched_until: float = 0.0
     donor_failures: int = 0
-    void_at_heals: int | None = None
-    """Its history lost to an older one: its version counts for nothing until its next heal."""
     odd_at_heals: int | None = None
     """It failed an audit, after that many heals, and has not passed one since."""
 
@@ -51,7 +49,7 @@ class Member:
 
     @property
     def version(self) -> Version | None:
-        return None if self.void_at_heals == self.ask.heals else self.ask.version
+        return self.ask.version
 
 
 @dataclass

@@ -14,6 +14,8 @@ from ftrt.coord.messages import (
     Roster,
     ToReplica,
 )
+from ftrt.coord.recovery import overrules
+from ftrt.coord.version import Version
 
 REMEMBERED_JOBS = 1024
 
@@ -30,8 +32,7 @@ class Membership:
         job, profile = self._job, hello.profile
         if peer in self.by_peer:
             return
-        senior = self._is_senior(hello)
-        if refusal := self._refusal(hello, senior):
+        if refusal := self._refusal(hello):
             job.outbox.append((peer, refusal))
             return
         known = job.members.get(profile.key)
@@ -44,7 +45,7 @@ class Membership:
         self.unask(member)  # it asks again, unless it went on without an answer
         if known is None:
             job.record("join", f"{member.name} connected", member.name)
-        self._weigh_report(member, hello, senior)
+        self._weigh_report(member, hello)
 
     def unask(self, member: Member) -> None:
         job = self._job
@@ -52,19 +53,10 @@ class Membership:
         if member in job.incumbents and member not in job.healing:
             job.awaited.add(member)
 
-    def _is_senior(self, hello: Hello) -> bool:
-        """Whether it trained before this lighthouse let newcomers start from scratch."""
-        job = self._job
-        return (
-            job.from_scratch
-            and hello.roster is not None
-            and not hello.roster.id.startswith(job.incarnation)
-        )
-
-    def _refusal(self, hello: Hello, senior: bool) -> ToReplica | None:
+    def _refusal(self, hello: Hello) -> ToReplica | None:
         job, profile = self._job, hello.profile
-        if senior:
-            job.finished.pop(profile.job, None)
+        if overrules(hello.version, job.finished.get(profile.job), job.origin):
+            del job.finished[profile.job]
         if profile.job in job.finished:
             return Finished(profile.job)
         reported = hello.roster.keys if hello.roster else ()
@@ -82,7 +74,7 @@ class Membership:
             )
         return None
 
-    def _weigh_report(self, member: Member, hello: Hello, senior: bool) -> None:
+    def _weigh_report(self, member: Member, hello: Hello) -> None:
         job, roster, version = self._job, hello.roster, hello.version
         if roster is None or version is None:
             if job.in_quorum(member):
@@ -91,22 +83,12 @@ class Membership:
         job.roster_number = max(job.roster_number, roster.number)
         current = job.quorum
         if current is None or current.roster.id != roster.id or not job.incumbents:
-            outranks = (
-                senior
-                or not job.incumbents
-                or version.step > job.step + 1
-                or (
-                    current is not None
-                    and current.reported
-                    and roster.number > current.roster.number
-                )
-            )
-            if not outranks:
+            if not self._outranks(roster, version):
                 job.send(member, Abort(roster.id, "the job has moved on to another quorum"))
                 if job.in_quorum(member):
                     job.abort_quorum(f"{member.name} lost its connection")
                 return
-            current = self._adopt(roster, senior)
+            current = self._adopt(roster, version)
         job.names.add(member.profile.job)
         current.attempt = max(current.attempt, hello.attempt)
         if current.aborted or not current.intact or member not in job.incumbents:
@@ -118,17 +100,26 @@ class Membership:
             job.trained(version)
         job.step = max(job.step, version.step)
 
-    def _adopt(self, roster: Roster, senior: bool) -> Quorum:
+    def _outranks(self, roster: Roster, version: Version) -> bool:
+        """Whether a reported quorum, which trained `version`, replaces the one known here."""
+        job, current, latest = self._job, self._job.quorum, self._job.latest
+        if current is None or latest is None or not job.incumbents:
+            return True
+        if overrules(version, latest, job.origin) or overrules(latest, version, job.origin):
+            return latest.origin == job.origin
+        # One step apart says nothing: only part of a quorum may have committed that step.
+        if abs(version.step - latest.step) > 1:
+            return version.step > latest.step
+        return current.reported and roster.number > current.roster.number
+
+    def _adopt(self, roster: Roster, version: Version) -> Quorum:
         """Take a member's word for the last quorum. The others count as absent, not as dead."""
         job = self._job
         if job.quorum is not None and job.quorum.roster.id != roster.id:
             job.abort_quorum("another quorum with more progress has come back")
             job.history.clear()
-        if senior:
-            for member in job.members.values():
-                if member.key not in roster.keys and (job.in_quorum(member) or member.ask.heals):
-                    member.void_at_heals = member.ask.heals
-            job.from_scratch, job.step, job.clean_audit_step = False, 0, 0
+        if overrules(version, job.latest, job.origin):
+            job.step = job.clean_audit_step = 0
             job.record("regress", "the job's real history is back; newcomers' is dropped", "", True)
         for key, name in zip(roster.keys, roster.names, strict=True):
             if key not in job.members:
@@ -137,7 +128,7 @@ class Membership:
         job.quorum = Quorum(roster, attempt=0, reported=True)
         job.incumbents = set(job.among(roster.keys))
         job.awaited = job.incumbents - job.asking - job.healing
-        job.deadline, job.ending = None, False
+        job.deadline, job.ending, job.latest = None, False, version
         job.record("quorum", f"picked up quorum {roster.number} of {len(roster.keys)}")
         if job.incumbents & job.asking:
             job.abort_quorum("some of its members have gone on without it")
@@ -225,7 +216,7 @@ class Membership:
     def _finish(self) -> None:
         job = self._job
         job.record("finished", f"the job finished at step {job.step}")
-        job.finished |= dict.fromkeys(sorted(job.names - {""}))
+        job.finished |= dict.fromkeys(sorted(job.names - {""}), job.latest)
         while len(job.finished) > REMEMBERED_JOBS:
             del job.finished[next(iter(job.finished))]
         job.quorum, job.ending, job.names = None, False, set()
@@ -234,5 +225,5 @@ class Membership:
                 job.send(member, Finished(member.profile.job))
                 self._forget(member, "the job finished")
         if not job.members:  # otherwise whoever stayed on is warned if it steps backwards
-            job.step = job.clean_audit_step = 0
+            job.step, job.clean_audit_step, job.latest = 0, 0, None
             job.history.clear()

@@ -13,17 +13,33 @@ def _version(member: Member) -> Version:
     return member.version or _NO_PROGRESS
 
 
-def best_holders(members: Sequence[Member]) -> list[Member]:
-    """Who holds the winning version: highest step, most holders, later quorum, lowest name."""
+def overrules(real: Version | None, other: Version | None, here: int) -> bool:
+    """Whether `other` began from scratch under this lighthouse, `here`, while `real` was away.
+
+    A first step alone is no history: it may be one that only part of a quorum committed.
+    """
+    if real is None or other is None:
+        return False
+    return other.origin == here and real.origin not in (0, here) and real.step > 1
+
+
+def best_holders(members: Sequence[Member], here: int) -> list[Member]:
+    """Who holds the winning version: highest step, most holders, later quorum, lowest name.
+
+    Versions that an older history overrules do not take part.
+    """
     holders: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
         if version := member.version:
             holders[version.identity].append(member)
     if len(holders) <= 1:
         return next(iter(holders.values()), [])
+    furthest = {v.origin: v for v in sorted(map(_version, members), key=lambda v: v.step)}
+    newcomers_lose = any(overrules(v, furthest.get(here), here) for v in furthest.values())
     return min(
         holders.values(),
         key=lambda group: (
+            newcomers_lose and any(_version(member).origin == here for member in group),
             -_version(group[0]).step,
             -len(group),
             -max(_version(member).quorum_number for member in group),

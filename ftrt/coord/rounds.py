@@ -61,7 +61,7 @@ class Rounds:
         ready = self._ready()
         if self._shortage(ready):
             return
-        holders = self._audited(recovery.best_holders(ready))
+        holders = self._audited(recovery.best_holders(ready, job.origin))
         ready = [member for member in ready if member in job.asking]
         if len(ready) >= job.settings.min_replicas:
             self._leave_out_late()
@@ -221,7 +221,11 @@ class Rounds:
         )
         if own is None or own.step == 0 or own.identity == version.identity:
             return
-        if own.step >= version.step or job.history.get(own.step, own.history) != own.history:
+        if (
+            own.step >= version.step
+            or job.history.get(own.step, own.history) != own.history
+            or len({own.origin, version.origin} - {0}) > 1
+        ):
             lost = f"{joiner.name} reached step {own.step} by another history, which is dropped"
             job.record("regress", lost, joiner.name, warning=True)
 
@@ -245,9 +249,7 @@ class Rounds:
 
     def _form_quorum(self, holders: list[Member], version: Version) -> Quorum:
         job, last = self._job, self._job.quorum
-        if last is None:
-            job.from_scratch = version.step == 0
-        elif not last.aborted:
+        if last is not None and not last.aborted:
             for member in set(job.among(last.roster.keys)).difference(holders):
                 job.send(member, Abort(last.roster.id, "the others went on without this replica"))
         if version.step < job.step:

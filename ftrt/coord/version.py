@@ -13,11 +13,18 @@ def digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
+def origin_of(roster_id: str) -> int:
+    """Names the lighthouse that made a roster, whose id starts with its incarnation."""
+    return digest(roster_id.partition("-")[0])
+
+
 class Version(msgspec.Struct, frozen=True, array_like=True):
     step: Count
     history: Count
     quorum_number: Count = 0
     """The quorum that committed it. It breaks ties, and is no part of the state's identity."""
+    origin: Count = 0
+    """The lighthouse under which the history left step 0; 0 if that is not known."""
 
     @classmethod
     def start(cls, step: int, seed: str | None) -> "Version":
@@ -29,4 +36,6 @@ class Version(msgspec.Struct, frozen=True, array_like=True):
         return self.step, self.history
 
     def committed(self, quorum_id: str, number: int, attempt: int, stepped: bool) -> "Version":
-        return Version(self.step + 1, digest(self.history, quorum_id, attempt, stepped), number)
+        history = digest(self.history, quorum_id, attempt, stepped)
+        origin = self.origin if self.step else origin_of(quorum_id)
+        return Version(self.step + 1, history, number, origin)

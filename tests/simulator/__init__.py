@@ -1,0 +1,1 @@
+"""A deterministic world around the real lighthouse, manager server and rank machines."""

@@ -1,0 +1,413 @@
+"""One rank's process: the real machines, a model of their driver, and the training loop.
+
+The training thread is a generator. It yields the condition that it waits for, or None.
+"""
+
+import math
+
+from ftrt.coord.group import LIGHTHOUSE, RETURN_S, Group
+from ftrt.coord.messages import (
+    Export,
+    Fault,
+    Finished,
+    Heartbeat,
+    Join,
+    Profile,
+    Receive,
+    Refusal,
+    Send,
+    SitOut,
+    Train,
+)
+from ftrt.coord.rank import Rank
+from tests.simulator.network import TICK_S
+from tests.simulator.truth import GARBAGE, Weights, require
+
+TIMEOUT_S = 4.0
+"""Of a collective, and of a transfer that makes no progress."""
+QUORUM_TIMEOUT_S = 8.0
+
+
+class Exit(Exception):
+    pass
+
+
+class Replica:
+    def __init__(self, world, slot, key, job):
+        self.world, self.slot, self.key, self.job = world, slot, key, job
+        self.name = f"r{slot}"
+        self.start = Weights(key) if world.shape.init_sync else world.common_start
+        self.asked_with = {}
+        """Turn -> rank 0's weights when it asked."""
+        self.votes = {}
+        self.heard_turn, self.heard_invalid = 0, False
+        self.link_closed = False
+        """A connection between its ranks closed, which is death unless it is soon back."""
+        self.lost_state = False
+        self.has_excuse = False
+        self.finished = False
+        self.shrink_only = False
+        self.stop_at = math.inf
+        self.unreachable = False
+        """Cut off from the other replicas."""
+        self.ranks = [Process(world, self, index) for index in range(world.shape.ranks)]
+
+    @property
+    def alive(self):
+        return not any(process.dead for process in self.ranks)
+
+
+class Collectives:
+    """One rank's process group in one quorum, shared by all its members."""
+
+    def __init__(self, size):
+        self.size, self.broken, self.entries = size, False, {}
+
+
+class Process:
+    def __init__(self, world, replica, index):
+        self.world, self.replica, self.index = world, replica, index
+        shape = world.shape
+        self.rank = Rank(Join(index, shape.ranks, replica.key, f"k{index}"), shape.init_sync)
+        self.weights, self.damage = replica.start, 0
+        self.dead = self.frozen = self.cut = False
+        self.stuck_until = 0.0
+        self.mishap, self.chronic = None, False
+        self.connection = None
+        self.commits = 0
+        self.blocked = True
+        self._progress = 0
+        self._collectives, self._sequence = None, 0
+        self._offer, self._fetched = None, set()
+        self._leader_dead_at = None
+        self._until, self._deadline = None, math.inf
+        self._thread = self._train()
+        self.group, self._followers = None, {}
+        if index == 0:
+            profile = Profile(replica.key, replica.name, replica.job, patience_s=TIMEOUT_S)
+            self.group = Group(profile, shape.ranks)
+            self.rank.connected()
+            self.pump()
+
+    def __repr__(self):
+        return f"{self.replica.key}/{self.index}"
+
+    # The driver.
+
+    def connected(self, connection):
+        self.connection = connection
+        if self.group is not None:
+            self._route(self.group.lighthouse_connected())
+        else:
+            self._leader_dead_at = None
+            self.rank.outbox.clear()
+            self.rank.connected()
+            self.pump()
+
+    def from_server(self, connection, message):
+        if self.group is not None:
+            self._route(self.group.from_lighthouse(message))
+        else:
+            self.rank.receive(message)
+        self.pump()
+
+    def server_lost(self, connection, silent):
+        self.connection = None
+        if self.group is not None:
+            self._route(self.group.lighthouse_lost())
+            return
+        self._leader_dead_at = None if silent else self.world.now + RETURN_S
+        self.replica.link_closed |= not silent
+        if self.rank.ended is None:
+            self.rank.disconnected()
+        else:
+            self.rank.released = True
+
+    def from_client(self, connection, message):
+        index = connection.client.index
+        current = self._followers.get(index)
+        if isinstance(message, Join) and current is not connection and not connection.joined:
+            if current is not None:
+                if int(current.peer) > int(connection.peer):
+                    return
+                self.client_lost(current, silent=False)
+            self._followers[index], connection.joined = connection, True
+        if self._followers.get(index) is connection:
+            self._route(self.group.from_rank(index, message))
+
+    def client_lost(self, connection, silent):
+        index = connection.client.index
+        if self._followers.get(index) is connection:
+            del self._followers[index]
+            self.replica.link_closed |= not silent
+            self._route(self.group.rank_lost(index, silent, self.world.now))
+
+    def tick(self):
+        now = self.world.now
+        if self.group is not None:
+            self.group.from_rank(0, Heartbeat(progress=self._progress))
+            self._route(self.group.tick(now))
+        elif self._leader_dead_at is not None and now >= self._leader_dead_at:
+            self.rank.released = True
+            self.rank.receive(Refusal("rank 0 of this replica died"))
+        elif self._progress:
+            self.rank.outbox.append(Heartbeat(progress=self._progress))
+        self.pump()
+
+    def pump(self):
+        rank = self.rank
+        while rank.outbox:
+            messages, rank.outbox = rank.outbox, []
+            for message in messages:
+                if self.group is not None:
+                    if self.world.trace is not None:
+                        self.world.log(f"{self} -> itself: {message}")
+                    self._route(self.group.from_rank(0, message))
+                elif self.connection is not None:
+                    self.connection.up.send(message)
+        if rank.fault is not None and isinstance(rank.answer, Train):
+            self._abort_collectives()
+
+    def _route(self, outgoing):
+        for destination, message in outgoing:
+            if destination == LIGHTHOUSE:
+                self.connection.up.send(message)
+            elif destination == 0:
+                self.rank.receive(message)
+            elif destination in self._followers:
+                self._followers[destination].down.send(message)
+
+    def _abort_collectives(self):
+        if self._collectives is not None:
+            self._collectives.broken, self._collectives = True, None
+
+    def die(self, silently=False):
+        """`silently`: its machine is gone, so nothing closes its connections."""
+        self.dead = self.replica.lost_state = self.replica.has_excuse = True
+        self._offer = None
+        if not silently:
+            self._abort_collectives()
+        self.world.bury(self, silently)
+
+    def runnable(self, now):
+        if self.frozen or now < self.stuck_until:
+            return False
+        return self._until is None or self._until() or now >= self._deadline
+
+    def move(self):
+        try:
+            self._until = next(self._thread)
+        except Exit as reason:
+            self.world.log(f"{self} exits: {reason}")
+            self.pump()
+            self.die()
+        else:
+            self.pump()
+
+    # The training thread.
+
+    def _strikes(self, mishap):
+        if self.mishap != mishap:
+            return False
+        self.mishap = mishap if self.chronic else None
+        self.world.log(f"{self}: {mishap}")
+        return True
+
+    def _wait(self, until, timeout_s):
+        self._deadline = self.world.now + timeout_s
+        yield until
+        self._deadline = math.inf
+
+    def _reply(self, field):
+        """Wait for the rank's answer or verdict."""
+        rank, starved_s = self.rank, 0.0
+        while getattr(rank, field) is None and rank.ended is None:
+            if self._strikes("impatience"):
+                self.world.counts["withdrawals"] += 1
+                rank.withdraw()
+                return
+            yield from self._wait(lambda: getattr(rank, field) or rank.ended, TICK_S)
+            cut_off = self.index and self.connection is None
+            starved = cut_off or (rank.waiting and rank.waiting.starved)
+            starved_s = starved_s + TICK_S if starved else 0.0
+            if starved_s > QUORUM_TIMEOUT_S and getattr(rank, field) is None:
+                self.world.counts["quorum timeouts"] += 1
+                rank.withdraw()
+                states = {process.weights for process in self.replica.ranks}
+                if len(states) > 1 or GARBAGE in states:  # otherwise the user tries again
+                    raise Exit("a quorum timeout, with no state to go on with")
+        if getattr(rank, field) is None:
+            self._end()
+
+    def _end(self):
+        ended = self.rank.ended
+        if isinstance(ended, Finished):
+            self.replica.finished = True
+        else:
+            self.world.truth.ends(self, ended)
+            self.world.counts["ended replicas"] += self.index == 0
+        self.rank.leave(str(ended))
+        raise Exit(ended)
+
+    def _train(self):
+        rank = self.rank
+        while self.weights.step < self.replica.stop_at:
+            if rank.ended is not None:
+                self._end()
+            yield from self._step()
+            yield
+        self.world.counts["clean leaves"] += 1
+        self.replica.finished = self.replica.has_excuse = True
+        rank.leave(None)
+        yield from self._wait(lambda: rank.released, TIMEOUT_S)
+        raise Exit("done")
+
+    def _ask(self, blocking):
+        rank, every = self.rank, self.world.shape.audit_every
+        audited = every and self.weights.step % every == 0
+        rank.ask(blocking, self.replica.shrink_only, self.damage if audited else None)
+        if self.index == 0:
+            self.replica.asked_with[rank.turn] = self.weights
+
+    def _step(self):
+        rank, world = self.rank, self.world
+        self.blocked = rank.must_block or world.shape.sync
+        while True:
+            self._ask(self.blocked)
+            forward = self.weights
+            yield from self._reply("answer")
+            answer = rank.answer
+            if isinstance(answer, Train) or (isinstance(answer, SitOut) and not self.blocked):
+                break
+            require(self.blocked, "2: state was to move during a forward pass")
+            if isinstance(answer, Export):
+                yield from self._export()
+            elif isinstance(answer, Send):
+                yield from self._send(answer)
+            elif isinstance(answer, Receive):
+                yield from self._receive(answer)
+            else:
+                yield
+            if rank.ended is not None:
+                self._end()
+        update, stepped, all_skip = None, True, False
+        if isinstance(answer, Train):
+            world.truth.trains(self, answer, forward)
+            update = yield from self._backward(answer)
+            all_skip = update is not None and world.overflows(answer)
+            stepped = not all_skip and not self._strikes("skip")
+        else:
+            world.counts["sat out"] += 1
+        self._vote(reduced=update is not None)
+        yield from self._reply("verdict")
+        if not rank.finish_step(stepped, all_skip):
+            world.counts["dropped steps"] += 1
+            return
+        world.truth.commits(self, rank.turn)
+        origin = world.origin_of(answer.quorum_id)
+        self.weights = self.weights.after((update or "local") if stepped else "skipped", origin)
+        self.commits += 1
+        world.committed(self, answer)
+        if self._strikes("logged loss"):
+            yield
+            rank.fail(Fault("collective", "a collective after the vote failed"))
+
+    def _vote(self, reduced=True):
+        self.rank.vote(reduced)
+        if self.rank.fault is None:
+            self.replica.votes.setdefault(self.rank.turn, set()).add(self.index)
+
+    def _backward(self, train):
+        """Returns the update, if a reduction gave one."""
+        rank, world = self.rank, self.world
+        if train.roster is not None:
+            self._abort_collectives()
+            self._collectives, self._sequence = world.collectives(train.roster, self.index), 0
+        if self._strikes("error"):
+            rank.fail(Fault("own", "out of memory"))
+        if rank.fault is not None or not world.reduces(self.weights.step):
+            return None
+        group, began, replica = self._collectives, world.now, self.replica
+        if group is None:
+            rank.fail(Fault("collective", "the process group was aborted"))
+            return None
+        self._sequence += 1
+        entries = group.entries.setdefault(self._sequence, {})
+
+        def failed():
+            return rank.fault or rank.ended or (group.broken and world.shape.peers_notice)
+
+        if replica.unreachable and group.size > 1:
+            yield from self._wait(lambda: not replica.unreachable or failed(), TIMEOUT_S)
+        if not replica.unreachable or group.size == 1:
+            entries[self] = self.weights
+            if len(entries) == group.size:
+                world.truth.reduced(train.quorum_id, entries)
+            left_s = began + TIMEOUT_S - world.now
+            yield from self._wait(lambda: len(entries) == group.size or failed(), left_s)
+        if len(entries) == group.size and not self._strikes("collective"):
+            return ",".join(sorted(process.replica.key for process in entries)) + (
+                f"@{train.quorum_id}.{self._sequence}"
+            )
+        timed_out = len(entries) < group.size and not failed()
+        world.counts["collective timeouts"] += timed_out
+        rank.fail(Fault("timeout" if timed_out else "collective", "allreduce"), world.now - began)
+        return None
+
+    def _export(self):
+        yield
+        if self._strikes("export"):
+            self.rank.fail(Fault("export", "a save hook raised"))
+        else:
+            self.rank.exported(repr(self))
+
+    def _send(self, send):
+        rank, joiners = self.rank, len(send.roster.keys) - 1
+        self._offer, self._fetched = send.roster.id, set()
+
+        def over():
+            return len(self._fetched) == joiners or rank.fault or rank.ended
+
+        progress = None
+        while not over() and progress != self._progress:
+            progress = self._progress
+            yield from self._wait(over, TIMEOUT_S)
+        if not over():
+            rank.fail(Fault("transfer", "no joiner came"))
+        self._offer = None
+
+    def _receive(self, receive):
+        rank, world = self.rank, self.world
+        donor = world.by_key[receive.roster.keys[0]].ranks[self.index]
+        require(receive.metadata[self.index] == repr(donor), "2: each rank has its donor's address")
+
+        def flowing():
+            apart = self.replica.unreachable or donor.replica.unreachable
+            return donor._offer == receive.roster.id and not (apart or donor.frozen)
+
+        received, slow = None, self._strikes("slow transfer")
+        chunks = 6 if slow else 2
+        for chunk in range(chunks):
+            yield from self._wait(lambda: flowing() or donor.dead or rank.fault, TIMEOUT_S)
+            if rank.fault or not flowing() or (chunk and self._strikes("transfer")):
+                rank.fail(Fault("transfer", "the stream broke off"))
+                world.counts["broken heals"] += 1
+                break
+            if receive.in_place:
+                rank.overwriting()
+                self.weights, self.replica.lost_state = GARBAGE, True
+            self._progress += 1
+            donor._progress += 1
+            if slow:
+                self.stuck_until = world.now + 1.0
+        else:
+            received = donor.weights, donor.damage
+            donor._fetched.add(self)
+        self._vote()
+        yield from self._reply("verdict")
+        if rank.verdict.fault is None:
+            world.truth.commits(self, rank.turn)
+            rank.overwriting()
+            self.weights, self.damage = received
+            rank.healed()
+            world.healed(self, receive)

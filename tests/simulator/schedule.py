@@ -1,0 +1,39 @@
+"""One schedule from one seed, with no Hypothesis in the way."""
+
+import random
+
+from tests.simulator.faults import FAULTS, MOMENTS, inject
+from tests.simulator.world import Shape, World
+
+
+def random_shape(rng):
+    replicas = rng.choice((2, 2, 2, 3, 3, 3, 3, 4, 5))
+    return Shape(
+        replicas,
+        ranks=rng.choice((1, 1, 1, 2, 2, 3)) if replicas < 4 else 1,
+        min_replicas=rng.choice((1, replicas // 2 + 1, rng.randint(1, replicas))),
+        sync=rng.random() < 0.2,
+        init_sync=rng.random() < 0.7,
+        audit_every=rng.choice((0, 0, 1, 2)),
+        peers_notice=rng.random() < 0.5,
+        odd_steps=rng.random() < 0.3,
+    )
+
+
+def run_schedule(seed, trace=None):
+    """Returns what the schedule covered. Raises if a promise is broken."""
+    rng = random.Random(f"schedule {seed}")
+    world = World(random_shape(rng), seed, trace)
+    world.log(world.shape)
+    size = len(world.processes)
+    world.work(rng.randrange(30 * size))
+    # Few kinds of fault in one schedule, so that each kind meets itself and the others.
+    kinds = rng.choices(list(FAULTS), list(FAULTS.values()), k=rng.randint(2, 10))
+    for _ in range(rng.randint(2, 16)):
+        if rng.random() < 0.4:
+            world.work(15 * size, until=rng.choice(MOMENTS))
+        inject(world, rng.choice(kinds), rng.randrange(60))
+        world.work(rng.randrange(rng.choice((1, 4, 16)) * size))
+    world.counts["commits among faults"] = world.counts["commits"]
+    world.recover()
+    return world.counts
