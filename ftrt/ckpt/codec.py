@@ -11,7 +11,15 @@ import numpy as np
 import torch
 
 from ftrt.ckpt import dtensor, manifest, tree
-from ftrt.ckpt.manifest import AtomNode, BufferNode, MappingNode, Node, SequenceNode, TensorNode
+from ftrt.ckpt.manifest import (
+    AtomNode,
+    Blob,
+    BufferNode,
+    MappingNode,
+    Node,
+    SequenceNode,
+    TensorNode,
+)
 from ftrt.ckpt.tree import Path
 
 PICKLE_ADVICE = (
@@ -44,9 +52,11 @@ def donor_cannot_send(reason: str) -> UnsupportedState:
 @dataclass
 class Encoded:
     manifest: bytes
-    blobs: list[manifest.Blob]
+    blobs: list[Blob]
     tensors: list[torch.Tensor]
     """One for each blob. They are the state's own, not copies."""
+    paths: list[Path]
+    """Where each blob first appears."""
 
 
 def encode(state: object, allow_pickle: bool = False) -> Encoded:
@@ -66,13 +76,14 @@ def encode(state: object, allow_pickle: bool = False) -> Encoded:
     # Other threads will read the tensors, on other streams.
     for device in {tensor.device for tensor in encoder.tensors if not tensor.is_cpu}:
         torch.accelerator.synchronize(device)
-    return Encoded(packed, blobs, encoder.tensors)
+    return Encoded(packed, blobs, encoder.tensors, encoder.paths)
 
 
 class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self.tensors: list[torch.Tensor] = []
+        self.paths: list[Path] = []
         self._blob_of_view: dict[object, int] = {}
 
     def node(self, value: Any, path: Path, depth: int) -> Node:
@@ -89,9 +100,11 @@ class _Encoder:
             return value if -(2**63) <= value < 2**63 else AtomNode("int", b"%x" % value)
         if kind is str:
             plain = value.isascii() and len(value) < _INLINE_BYTES
-            return value if plain else self._bytes("str", value.encode(errors="surrogatepass"))
+            return (
+                value if plain else self._bytes("str", value.encode(errors="surrogatepass"), path)
+            )
         if kind is bytes or kind is bytearray:
-            return self._bytes(kind.__name__, bytes(value))
+            return self._bytes(kind.__name__, bytes(value), path)
         if kind is torch.dtype or kind is torch.device:
             return AtomNode(kind.__name__, str(value).removeprefix("torch.").encode())
         if kind is pathlib.PosixPath:
@@ -144,16 +157,17 @@ class _Encoder:
             except ValueError as error:
                 raise UnsupportedState(f"{tree.show(path)}: {error}") from None
         is_parameter = isinstance(value, torch.nn.Parameter)
-        blob = self._blob(part)
+        blob = self._blob(part, path)
         return TensorNode(blob, part.device.type, value.requires_grad, is_parameter, sharding)
 
-    def _blob(self, tensor: torch.Tensor) -> int:
+    def _blob(self, tensor: torch.Tensor, path: Path) -> int:
         """Tied tensors share a blob."""
         memory = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
         view = (memory, tensor.dtype, tensor.is_conj(), tensor.is_neg())
         if view not in self._blob_of_view:
             self._blob_of_view[view] = len(self.tensors)
             self.tensors.append(tensor)
+            self.paths.append(path)
         return self._blob_of_view[view]
 
     def _array(self, value: Any, path: Path, depth: int) -> Node:
@@ -161,12 +175,13 @@ class _Encoder:
         raw = array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
         dtype = self.node(np.lib.format.dtype_to_descr(array.dtype), path, depth + 1)
         kind = "ndarray" if isinstance(value, np.ndarray) else "numpy_scalar"
-        return BufferNode(kind, self._blob(torch.from_numpy(raw)), dtype, array.shape)
+        return BufferNode(kind, self._blob(torch.from_numpy(raw), path), dtype, array.shape)
 
-    def _bytes(self, kind: str, data: bytes) -> Node:
+    def _bytes(self, kind: str, data: bytes, path: Path) -> Node:
         if len(data) < _INLINE_BYTES:
             return AtomNode(kind, data)
-        return BufferNode(kind, self._blob(torch.frombuffer(bytearray(data), dtype=torch.uint8)))
+        raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return BufferNode(kind, self._blob(raw, path))
 
     def _pickle(self, value: object, path: Path, what: str) -> Node:
         if not self._allow_pickle:
@@ -174,6 +189,6 @@ class _Encoder:
                 f"{tree.show(path)} is {what}, which only pickle can carry. {PICKLE_ADVICE}"
             )
         try:
-            return self._bytes("pickle", pickle.dumps(value))
+            return self._bytes("pickle", pickle.dumps(value), path)
         except Exception as error:
             raise UnsupportedState(f"{tree.show(path)} cannot be pickled: {error}") from error

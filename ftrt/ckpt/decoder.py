@@ -202,7 +202,7 @@ def _empty(blob: Blob, device: torch.device | None) -> torch.Tensor:
     if device is not None:
         with contextlib.suppress(torch.OutOfMemoryError):
             return torch.empty(blob.shape, dtype=DTYPES[blob.dtype], device=device)
-    return torch.empty(blob.shape, dtype=DTYPES[blob.dtype], device="cpu")
+    return frames.allocate(blob)
 
 
 def _is_writable(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,230 @@
+"""Checkpoints on disk, for when every replica dies."""
+
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from ftrt.ckpt import codec, shard
+from ftrt.ckpt.directory import CheckpointDirectory
+from ftrt.ckpt.manifest import BadStream
+from ftrt.errors import ConfigError
+from ftrt.train.connect import _replica_store
+from ftrt.train.manager import Manager
+from ftrt.train.replica import describe
+from ftrt.train.settings import at_least
+
+logger = logging.getLogger("ftrt")
+
+_SLOW_DISK_S = 1.0
+
+
+class Checkpointer:
+    """Saves the manager's registered state every `every` committed steps, and resumes from it.
+
+    Every rank of every replica makes one, before the first step, on a directory that all share.
+    The quorum's first replica writes, in the background; the newest `keep` checkpoints stay.
+    """
+
+    def __init__(
+        self,
+        manager: Manager,
+        directory: str | os.PathLike[str],
+        every: int,
+        keep: int = 3,
+        *,
+        allow_pickle: bool = False,
+    ) -> None:
+        self._every, self._keep = at_least("every", every, 1), at_least("keep", keep, 1)
+        if manager._resources is None or manager._lifecycle.step is not None:
+            raise ConfigError("make the Checkpointer before the first step, so that it can resume")
+        self._directory = CheckpointDirectory(directory)
+        self._allow_pickle = allow_pickle
+        self._manager, self._replica = manager, manager._replica
+        self._settings = manager._settings
+        self._ranks = _Ranks(manager, manager._resources)
+        # Now, because it is slow, and fails once the interpreter is exiting.
+        importlib.import_module("torch.distributed.checkpoint")
+
+        self._covered: int | None = None
+        """While this replica is the writer: the newest step that needs no checkpoint."""
+        self._snapshot: codec.Encoded | None = None
+        self._unwritten: tuple[codec.Encoded, int, str] | None = None
+        self._writer: threading.Thread | None = None
+        self._warned_slow = False
+
+        lifecycle = manager._lifecycle
+        lifecycle.before_first_round.append(self._resume)
+        lifecycle.between_steps.append(self._between_steps)
+        lifecycle.at_clean_exit.append(self._at_clean_exit)
+        manager._resources.callback(self._close)
+
+    def _resume(self) -> None:
+        try:
+            self._manager._registry.require_state()
+            own = self._manager._lifecycle._healer._own_state()
+            codec.encode(own, self._allow_pickle)  # fail now, not at the first checkpoint
+            found = self._ranks.gather(self._directory.checkpoints())[0]
+            ahead = [(step, name) for step, name in found if step > self._manager.current_step()]
+            if ahead and not any(self._load(step, name, own) for step, name in ahead):
+                logger.warning(
+                    "%s: every checkpoint in %s is damaged, so it starts at step %d",
+                    *(self._replica.name, self._directory.path, self._manager.current_step()),
+                )
+        except Exception as error:
+            self._replica.give_up(error)
+
+    def _load(self, step: int, name: str, own: dict[str, Any] | None) -> bool:
+        """All ranks load it, or none does and their state is untouched."""
+        settings, path = self._settings, self._directory.path / name
+        with ExitStack() as stack:
+            damage = None
+            try:
+                part = self._directory.open(step, name, settings.rank, settings.world_size)
+                stack.enter_context(part)
+            except shard.Damaged as error:
+                damage = f"rank {settings.rank}: {error}"
+            if damages := list(filter(None, self._ranks.gather(damage))):
+                logger.warning(
+                    "%s: skipping the damaged checkpoint %s (%s)",
+                    *(self._replica.name, path, damages[0]),
+                )
+                return False
+            with self._replica.link as rank:
+                rank.overwriting()
+            try:
+                state = part.load({"user": own}, self._allow_pickle)
+            except BadStream as error:
+                raise ConfigError(f"cannot load {path}: {error}") from None
+        counts = state["manager"]
+        self._manager._lifecycle._healer._load(counts | {"user": state["user"]}, own, str(path))
+        self._manager.load_state_dict(counts)
+        logger.info("%s: resumed from %s at step %d", self._replica.name, path, step)
+        return True
+
+    def _between_steps(self) -> None:
+        if self._snapshot_if_due():
+            self._writer = threading.Thread(target=self._write, name="ftrt-disk", daemon=True)
+            self._writer.start()
+
+    def _at_clean_exit(self) -> None:
+        """No step follows the last. It is written in `_close`, when nobody waits for us."""
+        if not _may_be_exiting_on_a_signal():
+            self._snapshot_if_due()
+
+    def _close(self) -> None:
+        if self._writer is not None:
+            self._writer.join()
+        self._write()
+        self._snapshot = None
+
+    def _snapshot_if_due(self) -> bool:
+        """Every rank decides alike, as it must: save hooks may hold collectives."""
+        last, step = self._manager._lifecycle.step, self._manager.current_step()
+        if last is None or not last.committed or not self._replica.rank.valid:
+            return False
+        if last.contributor != 0:
+            self._covered = self._snapshot = None
+            return False
+        if step < self._every:
+            return False
+        if self._covered is None or self._covered > step:
+            self._covered = self._ranks.gather(self._newest_on_disk(step))[0]
+        if step // self._every == self._covered // self._every:
+            return False
+        self._covered = step
+        self._await_writer(step)
+        try:
+            self._snapshot = self._copy_state()
+        except Exception as error:
+            self._report_failure(step, error)
+            return False
+        rank = self._replica.rank
+        self._unwritten = self._snapshot, step, f"{rank.join.replica_key}-{rank.version.history:x}"
+        return True
+
+    def _newest_on_disk(self, step: int) -> int:
+        """The last writer may have died with a checkpoint due or half written."""
+        try:
+            return max(found for found, _ in self._directory.checkpoints() if found <= step)
+        except (OSError, ValueError):
+            return 0
+
+    def _await_writer(self, step: int) -> None:
+        if self._writer is None:
+            return
+        self._writer.join(_SLOW_DISK_S)
+        if self._writer.is_alive() and not self._warned_slow:
+            self._warned_slow = True
+            logger.warning(
+                "%s: step %d waits for the last checkpoint to reach %s; raise every=%d",
+                *(self._replica.name, step, self._directory.path, self._every),
+            )
+        self._writer.join()
+
+    def _copy_state(self) -> codec.Encoded:
+        registry = self._manager._registry
+        registry.begin_read(self._settings.timeout_s)
+        try:
+            state = {"manager": self._manager.state_dict(), "user": registry.save()}
+            return shard.snapshot(codec.encode(state, self._allow_pickle), self._snapshot)
+        finally:
+            registry.end_read()
+
+    def _write(self) -> None:
+        unwritten, self._unwritten = self._unwritten, None
+        if unwritten is None:
+            return
+        (state, step, attempt), settings = unwritten, self._settings
+        try:
+            if self._directory.write(state, step, attempt, settings.rank, settings.world_size):
+                self._directory.prune(step, self._keep)
+                logger.debug("%s: wrote the checkpoint of step %d", self._replica.name, step)
+        except Exception as error:
+            self._report_failure(step, error)
+
+    def _report_failure(self, step: int, error: BaseException) -> None:
+        while not isinstance(error, OSError) and isinstance(error.__context__, OSError):
+            error = error.__context__  # torch.save hides a full disk behind an error of its own
+        cause = describe(error)
+        logger.error(
+            "%s: no checkpoint of step %d was written to %s: %s",
+            *(self._replica.name, step, self._directory.path, cause),
+        )
+        self._replica.telemetry.event("error", 0, step, error=f"no checkpoint: {cause}")
+
+
+class _Ranks:
+    """Small exchanges between the ranks of this replica, which need share no process group."""
+
+    def __init__(self, manager: Manager, resources: ExitStack) -> None:
+        self._replica, self._settings = manager._replica, manager._settings
+        alone = self._settings.world_size == 1
+        self._store = None if alone else _replica_store(self._settings, resources)
+        self._count = 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """No timeout: a rank may be reading a large checkpoint, and a dead one ends the wait."""
+        if self._store is None:
+            return [value]
+        self._count += 1
+        keys = [f"checkpointer/{self._count}/{rank}" for rank in range(self._settings.world_size)]
+        self._store.set(keys[self._settings.rank], json.dumps(value))
+        while not self._store.check(keys):
+            self._replica.raise_if_ended()
+            time.sleep(0.005)
+        return [json.loads(data) for data in self._store.multi_get(keys)]
+
+
+def _may_be_exiting_on_a_signal() -> bool:
+    """A handler's `sys.exit()` looks clean, but can land in the middle of an optimizer's step."""
+    if sys.exception() is None and threading.main_thread().is_alive():
+        return False  # the script itself is closing the manager
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(callable(h) and h is not signal.default_int_handler for h in handlers)
