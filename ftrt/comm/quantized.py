@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ftrt.comm.group import ProcessGroup
+from ftrt.comm.managed import ManagedProcessGroup
 from ftrt.comm.quantized_pipeline import Pipeline, chunk_tiles
 from ftrt.comm.work import Work
 from ftrt.errors import ConfigError
@@ -33,6 +34,12 @@ def allreduce_quantized(
     """
     tensors = _listed(tensors)
     check_quantizable(tensors, opts)
+    if isinstance(process_group, ManagedProcessGroup):
+        if divisor is not None:
+            raise ConfigError("a managed group takes no divisor: its manager counts contributors")
+        op = dist.ReduceOp.AVG if _averages(opts) else dist.ReduceOp.SUM
+        manager: Any = process_group._manager
+        return Work.all([manager.allreduce(tensor, True, op) for tensor in tensors], tensors)
     divisor = _divisor(opts, process_group, divisor)
     size = process_group.size()
 
@@ -77,20 +84,26 @@ def reduce_scatter_quantized(
             "these inputs; allocate_reduce_scatter_output makes the right one"
         )
 
-    def job() -> None:
-        flats = [_flat(tensor) for tensor in inputs]
+    def job(group: ProcessGroup) -> None:
+        # A manager's spares follow its `size` contributors. They add zeros and get rank 0's rows.
+        owners = [rank if rank < size else 0 for rank in range(group.size())]
+        flats = [_flat(tensor)[: None if group.rank() < size else 0] for tensor in inputs]
         with _writable([output], unshared_with=flats) as (result,):
-            parts = result.split(counts)
-            if size == 1:
-                for part, flat in zip(parts, flats, strict=False):
+            parts = result.split(counts) if counts else ()
+            if len(owners) == 1:
+                for part, flat in zip(parts, flats, strict=True):
                     part.copy_(flat)
                 return
-            chunks = chunk_tiles(tiles_for(sum(map(blocks_for, counts))), size)
-            shares = [cut(_rows_of(rank, flats, counts), chunks) for rank in range(size)]
-            pipeline = Pipeline(process_group, opts, shares, divisor)
-            pipeline.reduce_scatter(cut(lay_out(parts), chunks))
+            chunks = chunk_tiles(tiles_for(sum(map(blocks_for, counts))), len(owners))
+            shares = [cut(_rows_of(owner, flats, counts), chunks) for owner in owners]
+            Pipeline(group, opts, shares, divisor).reduce_scatter(cut(lay_out(parts), chunks))
 
-    return _start(job, [output], process_group, sync_stream)
+    def start(group: ProcessGroup) -> Work:
+        return _start(lambda: job(group), [output], group, sync_stream)
+
+    if isinstance(process_group, ManagedProcessGroup):
+        return process_group._manager._collective(start, [output])
+    return start(process_group)
 
 
 def get_padded_sizes(tensors: Sequence[Tensor], world_size: int) -> list[torch.Size]:

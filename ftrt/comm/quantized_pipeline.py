@@ -14,8 +14,10 @@ from ftrt.comm.work import Work
 from ftrt.kernels.format import TILE_BLOCKS, TILE_BYTES, TILE_CODES, Piece, blocks_in
 
 # Ranks must cut alike, so none of these may depend on the device.
-_CHUNKS = 4
-_MIN_CHUNK_VALUES = 1 << 20
+# Gloo's "ready to receive" queues behind its own payload, so a slow link idles one way for about a
+# chunk. At 64 MiB, 4 chunks lose up to 25% at 1 Gbit/s and 12 lose 5%; 32 lose 40% on loopback.
+_CHUNKS = 12
+_MIN_MESSAGE_TILES = 128
 _MAX_CHUNK_VALUES = 1 << 25
 
 Run = list[Piece]
@@ -29,7 +31,7 @@ _buffers: weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, Tensor]] = 
 def chunk_tiles(share_tiles: int, world_size: int) -> list[int]:
     """The tiles that a rank's share has in each chunk, largest first."""
     values = share_tiles * world_size * TILE_CODES
-    count = max(min(values // _MIN_CHUNK_VALUES, _CHUNKS), -(-values // _MAX_CHUNK_VALUES), 1)
+    count = max(min(share_tiles // _MIN_MESSAGE_TILES, _CHUNKS), -(-values // _MAX_CHUNK_VALUES), 1)
     count = min(count, share_tiles)
     return [(share_tiles + index) // count for index in reversed(range(count))]
 

@@ -28,7 +28,7 @@ from ftrt.kernels.format import DTYPES
 from tests.kernels.bounds import reduction_error
 from tests.support.waiting import in_threads, wait_until
 
-LARGE = 4_500_001  # more chunks than the pipeline has buffers
+LARGE = 3_200_001  # more chunks than the pipeline has buffers
 SHAPES = [(), (0,), (3, 0), (1,), (257,), (5, 3), (2, 3, 4), (7, 11, 13), (9000,), (64, 256)]
 
 
@@ -210,6 +210,14 @@ def test_the_output_may_lie_in_an_input(cluster):
     for work in [reduce_scatter_quantized(out, [t], ReduceOp.SUM, g) for out, t, g in calls]:
         work.wait()
     assert all((output == 2).all() for output in outputs)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_no_tensors(cluster, size):
+    allreduce(cluster.shared(size), [[]] * size)
+    for group in cluster.shared(size):
+        reduce_scatter_quantized(torch.ones(0), [], ReduceOp.SUM, group).wait()
+        assert group.errored() is None
 
 
 def test_padded_sizes():
