@@ -9,6 +9,7 @@ import threading
 from typing import NoReturn
 
 from ftrt import _net
+from ftrt.coord import dashboard
 from ftrt.coord import lighthouse_server as server
 from ftrt.errors import ConfigError
 
@@ -40,11 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=f"{meaning} (default: %(default)s)",
         )
+    dashboard.add_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    _allow_many_connections()
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
@@ -58,24 +59,23 @@ def run(args: argparse.Namespace) -> int:
         )
         stack.callback(lighthouse.shutdown)
         address = lighthouse.address()
-        print(f"Lighthouse at {address}. Replicas need FTRT_LIGHTHOUSE={address}", flush=True)
-        host, port = _net.split_address(address, "--bind")
-        if _net.is_loopback(_net.resolve(host, "--bind")):
+        ip = _net.resolve(_net.split_address(args.bind, "--bind")[0], "--bind")
+        port = _net.split_address(address, "--bind")[1]
+        near = _net.LOOPBACK if _net.is_wildcard(ip) else ip
+        board = dashboard.Dashboard(_net.join_address(near, port), args.dashboard)
+        stack.callback(board.shutdown)
+        print(f"Lighthouse at {address}. Replicas need FTRT_LIGHTHOUSE={address}")
+        print(f"Dashboard at {board.url}", flush=True)
+        if _net.is_loopback(ip):
             print(
                 f"Only this machine can reach it. For others: --bind '[::]:{port}', with the "
                 "same FTRT_SECRET set here and in every replica.",
                 flush=True,
             )
-        stop.wait()
+        # The kernel may hand a signal to another thread, which does not wake this one.
+        while not stop.wait(0.2):
+            pass
     return 0
-
-
-def _allow_many_connections() -> None:
-    import resource
-
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class _Parser(argparse.ArgumentParser):

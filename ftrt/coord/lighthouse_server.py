@@ -1,4 +1,4 @@
-"""The lighthouse's driver: its state machine on a ROUTER socket, in a thread with uvloop."""
+"""The lighthouse's driver: its state machines on a ROUTER socket, in a thread with uvloop."""
 
 import asyncio
 import logging
@@ -6,16 +6,23 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Iterable
 
 import uvloop
+import zmq
 
 from ftrt import _env, _net
+from ftrt.coord import wire
+from ftrt.coord.custom.assembly import Assembly
+from ftrt.coord.custom.messages import Members, ToAssembly
 from ftrt.coord.job import Settings
-from ftrt.coord.lighthouse import Lighthouse, Outgoing
-from ftrt.coord.members import Peer
-from ftrt.coord.messages import FromReplica, GetStatus, Kill, Message, Refusal
+from ftrt.coord.lighthouse import Lighthouse
+from ftrt.coord.members import Member, Peer
+from ftrt.coord.messages import Die, FromReplica, GetStatus, Kill, Message, Refusal
+from ftrt.coord.monitored import allow_many_descriptors
+from ftrt.coord.observer import Observer
 from ftrt.coord.sockets import Router
-from ftrt.coord.status import Killed, Observer, StatusReply
+from ftrt.coord.status import Killed, StatusReply
 from ftrt.errors import ConfigError
 
 logger = logging.getLogger("ftrt.lighthouse")
@@ -23,8 +30,11 @@ logger = logging.getLogger("ftrt.lighthouse")
 JOIN_TIMEOUT_MS = 60_000
 QUORUM_TICK_MS = 100
 HEARTBEAT_TIMEOUT_MS = 5000
+REST_PER_WORK = 50
+"""Timelines and the status each take at most one part in this many of the lighthouse's time."""
+ALWAYS_FRESH_REPLICAS = 32
 
-_Request = FromReplica | GetStatus | Kill
+_Request = FromReplica | ToAssembly | GetStatus | Kill
 
 
 def _seconds(name: str, milliseconds: int | None, default: int, lowest: int = 1) -> float:
@@ -56,10 +66,17 @@ class LighthouseServer:
         self._tick_s = min(
             _seconds("quorum_tick_ms", quorum_tick_ms, QUORUM_TICK_MS), heartbeat_s / 5
         )
-        self._machine = Lighthouse(settings, secrets.token_hex(12), time.monotonic())
+        incarnation, now = secrets.token_hex(12), time.monotonic()
+        epoch_s = time.time() - now
+        self._machine = Lighthouse(settings, incarnation, now)
+        self._assembly = Assembly(settings, incarnation, now, epoch_s)
         if port == 0:  # no running job can know this address
             self._machine.job.settled_at = 0.0
-        self._observer = Observer(self._machine)
+        self._observer = Observer(self._machine, self._assembly, now, epoch_s)
+        self._sample_at = self._status_until = now
+        self._status = zmq.Frame(b"")
+        self._members: tuple[Members, zmq.Frame] | None = None
+        allow_many_descriptors()
         self._router = Router(
             host, port, "--bind", _Request, heartbeat_s, self._on_message, self._on_disconnect
         )
@@ -94,44 +111,84 @@ class LighthouseServer:
             self._repoll.cancel()
         again = self._router.poll(time.monotonic())
         self._repoll = self._loop.call_later(0.001, self._poll) if again else None
+        if self._machine.job.events or self._assembly.events:
+            self._report()
 
     def _tick(self) -> None:
         self._loop.call_later(self._tick_s, self._tick)
-        self._send(self._machine.tick(time.monotonic()))
+        now = time.monotonic()
+        self._send(self._machine.tick(now))
+        self._send(self._assembly.tick(now))
+        self._observer.notice(now)
+        self._observer.notice_custom(now)
         self._poll()
         self._report()
 
-    def _report(self) -> None:
-        events = list(self._machine.job.events)
+    def _report(self, up_to_date: bool = False) -> None:
+        events = [*self._machine.job.events, *self._assembly.events]
         self._machine.job.events.clear()
+        self._assembly.events.clear()
         for event in events:
             level = logging.WARNING if event.warning else logging.INFO
             logger.log(level, "%s", event.text if event.text.isprintable() else repr(event.text))
-        self._observer.observe(events, time.monotonic())
+        self._observer.record(events)
+        if (now := time.monotonic()) >= self._sample_at or up_to_date:
+            worked = time.thread_time()
+            self._observer.sample(now)
+            self._sample_at = now + (time.thread_time() - worked) * REST_PER_WORK
 
-    def _send(self, outgoing: Outgoing) -> None:
+    def _send(self, outgoing: Iterable[tuple[Peer, Message]]) -> None:
         for peer, message in outgoing:
-            self._router.send(peer, message)
+            if type(message) is not Members:
+                self._router.send(peer, message)
+                continue
+            if self._members is None or self._members[0] is not message:
+                self._members = message, zmq.Frame(wire.encode(message))
+            self._router.send_encoded(peer, self._members[1])
 
     def _on_disconnect(self, peer: Peer) -> None:
-        self._send(self._machine.disconnected(peer, time.monotonic()))
+        now = time.monotonic()
+        self._send(self._machine.disconnected(peer, now))
+        self._send(self._assembly.disconnected(peer, now))
+        self._observer.notice(now)
 
     def _on_message(self, peer: Peer, message: _Request) -> None:
-        if isinstance(message, GetStatus):
-            self._report()
-            self._router.send(peer, StatusReply(self._observer.status(time.monotonic())))
+        now = time.monotonic()
+        if isinstance(message, ToAssembly):
+            self._send(self._assembly.receive(peer, message, now))
+            self._observer.notice_custom(now)
+        elif isinstance(message, GetStatus):
+            self._router.send_encoded(peer, self._encoded_status(now))
         elif isinstance(message, Kill):
             self._router.send(peer, self._kill(peer, message.replica_id))
         else:
-            self._send(self._machine.receive(peer, message, time.monotonic()))
+            self._send(self._machine.receive(peer, message, now))
+            self._observer.notice(now)
+
+    def _encoded_status(self, now: float) -> zmq.Frame:
+        if now >= self._status_until:
+            worked = time.thread_time()
+            self._report(up_to_date=True)
+            status = self._observer.status(time.monotonic())
+            self._status = zmq.Frame(wire.encode(StatusReply(status)))
+            if len(status.replicas) + len(status.gone) > ALWAYS_FRESH_REPLICAS:
+                self._status_until = now + min((time.thread_time() - worked) * REST_PER_WORK, 2.0)
+        return self._status
 
     def _kill(self, peer: Peer, replica_id: str) -> Message:
         if not self._router.has_secret and not self._router.is_local(peer):
             return Refusal("without FTRT_SECRET, replicas can be killed only from loopback")
-        member = self._observer.replica_ids().get(replica_id)
-        if member is None or member.peer is None:
+        self._report(up_to_date=True)
+        replica = self._observer.find(replica_id)
+        if replica is None or (isinstance(replica, Member) and replica.peer is None):
             return Refusal(f"no replica named {replica_id[:200]!r} is connected")
-        self._send(self._machine.kill(member.key))
+        if isinstance(replica, Member):
+            self._send(self._machine.kill(replica.key))
+        elif replica.managed_by is not None:
+            self._router.send(replica.managed_by, Die())
+        else:
+            return Refusal(f"{replica_id!r} is an id of a LighthouseClient, not a process")
+        logger.warning("killing %r at an operator's request", replica_id)
         return Killed()
 
 

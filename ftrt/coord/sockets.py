@@ -5,128 +5,51 @@ sending (ZeroMQ's descriptors are edge-triggered, and a send can swallow the edg
 """
 
 import contextlib
-import functools
-import hashlib
-import os
 import select
 import socket
-import struct
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import zmq
-from zmq.utils import z85
 
 from ftrt import _env, _net
-from ftrt.coord import wire
+from ftrt.coord import traffic, wire
 from ftrt.coord.members import Peer
 from ftrt.coord.messages import Greeting, Message, Refusal
+from ftrt.coord.monitored import HANDSHAKE_FAILED, Monitored, curve_keys, make_room
 from ftrt.errors import ConfigError, Refused
 
 MAX_BAD_MESSAGES = 16
-MAX_QUEUED_REPLIES = 20_000
+MAX_BURST = 20_000
+"""Messages from one peer within a second in which the server never caught up."""
+MAX_BURST_AFTER_FLOOD = 100
+"""For new peers while a flood is being thrown away: it may be the same one again."""
 BATCH = 4096
 """Messages read in one `poll`, so that a flood cannot starve the timers."""
+HANDSHAKE_TRIES = 3
+HANDSHAKE_PAUSE_S = 0.2
 
 # Plain ints: pyzmq's enums cost microseconds on every use.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_RCVMORE = int(zmq.RCVMORE)
-_HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-)
 _ALIVE = b""
 """An empty frame: a client's first word, and a server's sign of life."""
 
-_open: "weakref.WeakSet[_Monitored]" = weakref.WeakSet()
 
-
-@functools.cache
-def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, min(65_535, context.get(zmq.SOCKET_LIMIT)))
-    return context
-
-
-@functools.cache
-def _keys(secret: str) -> tuple[bytes, bytes]:
-    """The servers' CURVE pair. The public half never travels, so knowing it proves the secret."""
-    seed = hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"ftrt control sockets", 20_000)
-    private = z85.encode(seed)
-    return zmq.curve_public(private), private
-
-
-def _release_in_child() -> None:
-    """A forked child must not keep its parent's connections open past the parent's death."""
-    for monitored in list(_open):
-        for descriptor in monitored.connections:
-            # Replaced, not closed, so that the number cannot come to mean something else.
-            with contextlib.suppress(OSError), open(os.devnull) as nothing:
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)
-    _open.clear()
-
-
-os.register_at_fork(after_in_child=_release_in_child)
-
-
-class _Monitored:
-    """A socket, and the TCP connections under it."""
-
-    def __init__(self, kind: int, largest: int) -> None:
-        self.socket = _context(os.getpid()).socket(kind)
-        self.socket.ipv6 = True
-        self.socket.linger = 0
-        self.socket.maxmsgsize = largest
-        self.socket.rcvhwm = 0  # a heartbeat that meets a full queue aborts the process
-        self.socket.sndhwm = MAX_QUEUED_REPLIES
-        watched = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
-        address = f"inproc://monitor-{os.urandom(8).hex()}"
-        self.socket.monitor(address, watched | _HANDSHAKE_FAILED)
-        self._monitor = self.socket.context.socket(zmq.PAIR)
-        self._monitor.rcvhwm = 0  # a full monitor would stall ZeroMQ's I/O thread
-        self._monitor.connect(address)
-        self.descriptors: list[int] = [self.socket.fileno(), self._monitor.fileno()]
-        self.connections: set[int] = set()
-        _open.add(self)
-
-    def events(self) -> list[tuple[int, int]]:
-        events = []
-        while self._monitor.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            event, value = struct.unpack("=HI", self._monitor.recv_multipart()[0])
-            if event == zmq.EVENT_DISCONNECTED:
-                self.connections.discard(value)
-            elif event in (zmq.EVENT_CONNECTED, zmq.EVENT_ACCEPTED):
-                self.connections.add(value)
-            events.append((event, value))
-        return events
-
-    def readable(self) -> bool:
-        return bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
-
-    def skip_extra_frames(self) -> bool:
-        skipped = False
-        while self.socket.get(_RCVMORE):
-            self.socket.recv(copy=False)
-            skipped = True
-        return skipped
-
-    def close(self, linger_ms: int = 0) -> None:
-        _open.discard(self)
-        self.socket.disable_monitor()
-        self._monitor.close(0)
-        self.socket.close(linger_ms)
-
-
-@dataclass
+@dataclass(slots=True)
 class _Connection:
     descriptor: int
     ip: str
+    since: float
+    account: traffic.Account
     bad_messages: int = 0
+    burst: int = 0
+    burst_number: int = 0
+    sent_at_keepalive: int = -1
+    muted: bool = False
+    """Whatever else it has sent is thrown away."""
+    hung_up: bool = False
 
 
 class Router:
@@ -151,33 +74,41 @@ class Router:
         self._by_descriptor: dict[int, set[Peer]] = {}
         self._suspects: dict[Peer, float] = {}
         self._gone: list[Peer] = []
-        self._keepalive_at = 0.0
+        self._keepalive_at = self._wary_until = self._now = 0.0
+        self._burst_number = 0
+        self._growth = traffic.Growth()
+        self._strangers: dict[int, traffic.Account] = {}
+        """By descriptor, the connections that have not yet finished a message."""
 
-        self._link = _Monitored(zmq.ROUTER, wire.MAX_REQUEST_BYTES)
+        self._link = Monitored(zmq.ROUTER, wire.MAX_REQUEST_BYTES)
         self.descriptors = self._link.descriptors
         router = self._socket = self._link.socket
         router.router_mandatory = True
         router.router_handover = True
         # These run in ZeroMQ's own thread, so a peer that holds the GIL stays alive.
-        router.heartbeat_ivl = max(1, min(250, int(heartbeat_timeout_s * 100)))
+        self._ping_s = max(0.001, min(0.25, heartbeat_timeout_s / 10))
+        router.heartbeat_ivl = int(self._ping_s * 1000)
         router.heartbeat_timeout = max(1, min(int(heartbeat_timeout_s * 1000), 2**31 - 1))
         self.has_secret = (secret := _env.text("FTRT_SECRET")) is not None
         if secret is not None:
             router.curve_server = True
-            router.curve_secretkey = _keys(secret)[1]
+            router.curve_secretkey = curve_keys(secret)[1]
         listener.setblocking(False)
         self._link.connections.add(listener.fileno())
         router.use_fd = listener.detach()
         router.bind(f"tcp://{_net.join_address(self.ip, self.port)}")
 
     def is_local(self, peer: Peer) -> bool:
-        return peer in self._peers and _net.is_loopback(self._peers[peer].ip)
+        connection = self._peers.get(peer)
+        return bool(connection and (connection.ip == self.ip or _net.is_loopback(connection.ip)))
 
     def send(self, peer: Peer, message: Message) -> None:
         self.send_encoded(peer, wire.encode(message))
 
     def send_encoded(self, peer: Peer, frame: "bytes | zmq.Frame") -> None:
         """A `zmq.Frame` is shared between the peers that it is sent to, not copied."""
+        if (connection := self._peers.get(peer)) is not None:
+            connection.account.sent += len(frame)
         try:
             self._socket.send(peer, _MORE)
             self._socket.send(frame, _NOBLOCK, copy=isinstance(frame, bytes))
@@ -190,7 +121,9 @@ class Router:
 
     def poll(self, now: float) -> bool:
         """Deliver what has arrived. True if it must be called again within a millisecond or so."""
+        self._now = now
         for event, descriptor in self._link.events():
+            self._strangers.pop(descriptor, None)
             if event == zmq.EVENT_DISCONNECTED:
                 self._suspects |= dict.fromkeys(self._by_descriptor.get(descriptor, ()), now)
         # Descriptors are reused at once, so only a failed send proves a death.
@@ -200,51 +133,85 @@ class Router:
                 del self._suspects[peer]
         if now >= self._keepalive_at:
             self._keepalive_at = now + min(self._timeout_s / 5, 1.0)
-            for peer in self._peers:
-                self.send_encoded(peer, _ALIVE)
-        for _ in range(BATCH):
+            self._burst_number += 1
+            for peer, connection in self._peers.items():
+                if connection.account.sent == connection.sent_at_keepalive:
+                    self.send_encoded(peer, _ALIVE)
+                connection.sent_at_keepalive = connection.account.sent
+        for count in range(BATCH):
+            if not count % 64 and self._growth.noticed(time.monotonic()):
+                self._audit()
             if self._link.readable():
                 self._read()
             elif self._gone:
                 self._drop(self._gone.pop())
             else:
+                self._burst_number += 1
                 return bool(self._suspects)
         return True
 
     def _read(self) -> None:
         peer = self._socket.recv()
-        if peer in self._peers:
+        if (connection := self._peers.get(peer)) is not None:
             frame = self._socket.recv()
         else:
             first = self._socket.recv(copy=False)
             frame = first.bytes
-            connection = _Connection(first.get(zmq.SRCFD), first.get("Peer-Address"))  # type: ignore[call-overload]
+            descriptor, ip = first.get(zmq.SRCFD), first.get("Peer-Address")  # type: ignore[call-overload]
+            connection = _Connection(descriptor, ip, self._now, traffic.Account(self._now))
             self._peers[peer] = connection
-            self._by_descriptor.setdefault(connection.descriptor, set()).add(peer)
+            self._by_descriptor.setdefault(descriptor, set()).add(peer)
+        several_frames = self._link.skip_extra_frames()
+        if not self._admit(connection, len(frame)):
+            self._wary_until = self._now + 1.0
+            return self._hang_up(peer)
         try:
-            if self._link.skip_extra_frames():
+            if several_frames:
                 raise wire.Malformed("a message must be a single frame")
             message = self._decoder.decode(frame) if frame else None
         except wire.Malformed as error:
-            self._peers[peer].bad_messages += 1
-            if self._peers[peer].bad_messages <= MAX_BAD_MESSAGES:
-                self.send(peer, Refusal(str(error)))
-            else:
-                self._hang_up(peer)
-            return
+            connection.bad_messages += 1
+            connection.muted = connection.bad_messages > MAX_BAD_MESSAGES
+            return self._hang_up(peer) if connection.muted else self.send(peer, Refusal(str(error)))
         if message is None:
             self.send(peer, Greeting(self._timeout_s))
         else:
             self._on_message(peer, message)
 
+    def _admit(self, connection: _Connection, size: int) -> bool:
+        connection.account.read += size + traffic.FRAMING_BYTES
+        if connection.burst_number != self._burst_number:
+            connection.burst_number, connection.burst = self._burst_number, 0
+        connection.burst += 1
+        if connection.burst > MAX_BURST_AFTER_FLOOD:
+            suspect = self._now < min(self._wary_until, connection.since + 1.0)
+            connection.muted |= suspect or connection.burst > MAX_BURST
+        return not connection.muted
+
+    def _audit(self) -> None:
+        for descriptor in self._link.connections:
+            peers = [self._peers[peer] for peer in self._by_descriptor.get(descriptor, ())]
+            if len(peers) > 1:  # one of them is about to be found dead
+                continue
+            stranger = self._strangers.setdefault(descriptor, traffic.Account(self._now))
+            account = peers[0].account if peers else stranger
+            with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
+                if self._is_ours(tcp) and account.overdrawn(tcp, self._ping_s, self._now):
+                    tcp.shutdown(socket.SHUT_RDWR)
+
+    def _is_ours(self, tcp: socket.socket) -> bool:
+        return bool(tcp.getsockname()[1:2] == (self.port,) and tcp.getpeername())
+
     def _hang_up(self, peer: Peer) -> None:
         """ZeroMQ cannot close one connection, so shut its descriptor while it is surely that."""
-        if peer not in self._peers or peer in self._suspects:
+        connection = self._peers.get(peer)
+        if connection is None or connection.hung_up or peer in self._suspects:
             return
-        descriptor = self._peers[peer].descriptor
+        descriptor = connection.descriptor
         if self._by_descriptor[descriptor] == {peer} and descriptor in self._link.connections:
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as tcp:
-                if tcp.getsockname()[1:2] == (self.port,):
+            connection.hung_up = True
+            with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
+                if self._is_ours(tcp):
                     tcp.shutdown(socket.SHUT_RDWR)
 
     def _drop(self, peer: Peer) -> None:
@@ -290,6 +257,8 @@ class Dealer:
         self._heard_at = 0.0
         self._failed_handshakes = 0
         self._unreadable: str | None = None
+        self._redial_at: float | None = None
+        make_room()
         self._link = self._dial()
 
     @property
@@ -300,13 +269,13 @@ class Dealer:
     @property
     def refusal(self) -> str | None:
         """Why the server cannot be talked to, once that is clear."""
-        if self._failed_handshakes >= 3:
+        if self._failed_handshakes >= HANDSHAKE_TRIES:
             ours = "is not the one here" if self._secret else "is set there but not here"
             return f"the handshake failed: its FTRT_SECRET {ours}, or it is not an ftrt server"
         return self._unreadable
 
-    def _dial(self) -> _Monitored:
-        link = _Monitored(zmq.DEALER, wire.MAX_REPLY_BYTES)
+    def _dial(self) -> Monitored:
+        link = Monitored(zmq.DEALER, wire.MAX_REPLY_BYTES)
         dealer = link.socket
         dealer.immediate = True  # or requests would queue up for a restarted server
         dealer.probe_router = True
@@ -314,7 +283,7 @@ class Dealer:
         dealer.connect_timeout = 1000  # or the kernel's back-off outlasts a partition
         dealer.handshake_ivl = 10_000
         if self._secret is not None:
-            dealer.curve_serverkey = _keys(self._secret)[0]
+            dealer.curve_serverkey = curve_keys(self._secret)[0]
             dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
         dealer.connect(self._endpoint)
         return link
@@ -342,14 +311,18 @@ class Dealer:
         events = {event for event, _ in self._link.events()}
         silent = now - self._heard_at > self.heartbeat_timeout_s
         closed = zmq.EVENT_DISCONNECTED in events
-        rejected = any(event & _HANDSHAKE_FAILED for event in events)
+        if any(event & HANDSHAKE_FAILED for event in events):
+            self._failed_handshakes += 1
+            if self._redial_at is None:
+                hopeless = self._failed_handshakes >= HANDSHAKE_TRIES
+                self._redial_at = now + HANDSHAKE_PAUSE_S * hopeless
+        rejected = self._redial_at is not None and now >= self._redial_at
         if rejected or (self.connected and (closed or silent)):
             # A new socket: nothing of the old connection can arrive late, and ZeroMQ itself
             # never tries again after a failed handshake.
             self.receive(now)
             self._link.close()
-            self._link = self._dial()
-            self._failed_handshakes += rejected
+            self._link, self._redial_at = self._dial(), None
             if self.connected:
                 self.connected = False
                 self._on_disconnect(not closed)
@@ -366,7 +339,7 @@ class Dealer:
         if self.connected:
             self._on_disconnect(False)
         self.connected, self.heartbeat_timeout_s = True, message.heartbeat_timeout_s
-        self._failed_handshakes, self._unreadable = 0, None
+        self._failed_handshakes, self._unreadable, self._redial_at = 0, None, None
         self._on_connect()
 
     def close(self, linger_ms: int = 0) -> None:

@@ -1,14 +1,10 @@
-"""What the lighthouse tells operators about its job."""
-
-import time
-from collections import deque
+"""What the lighthouse tells operators about its job. Times of day are Unix times."""
 
 import msgspec
 
-from ftrt.coord.job import Event
-from ftrt.coord.lighthouse import Lighthouse
-from ftrt.coord.members import Member
 from ftrt.coord.messages import Message
+
+STATES = ("training", "healing", "donating", "waiting", "absent", "down", "left")
 
 
 class ReplicaStatus(msgspec.Struct):
@@ -18,6 +14,13 @@ class ReplicaStatus(msgspec.Struct):
     job: str
     up_to_date: bool
     last_heartbeat_s: float
+    can_kill: bool = True
+    data: str = ""
+    """The start of what a `LighthouseClient` passed, as JSON text."""
+    timeline: list[tuple[float, str]] = []
+    """When its latest states began."""
+    seconds: dict[str, float] = {}
+    """The time that it has spent in each state."""
 
 
 class EventStatus(msgspec.Struct):
@@ -34,6 +37,23 @@ class Status(msgspec.Struct):
     waiting_for: str
     finished_jobs: list[str]
     events: list[EventStatus]
+    gone: list[ReplicaStatus] = []
+    """Those that are down or have left, and have not come back."""
+    time: float = 0.0
+    started: float = 0.0
+    quorum_id: int = 0
+    min_replicas: int = 1
+    heartbeat_timeout_s: float = 0.0
+    waited_s: float = 0.0
+    """How long the oldest unanswered request has waited."""
+    steps_per_second: float = 0.0
+    committed_share: float | None = None
+    committed_s: float = 0.0
+    lost_s: float = 0.0
+    """Time since the first step that went into no committed step."""
+    progress: list[tuple[float, int]] = []
+    """How many steps this lighthouse had seen committed at each time. Older points are sparser."""
+    event_counts: dict[str, int] = {}
 
 
 class StatusReply(Message, frozen=True):
@@ -42,51 +62,3 @@ class StatusReply(Message, frozen=True):
 
 class Killed(Message, frozen=True):
     pass
-
-
-class Observer:
-    """Watches a lighthouse from outside its rounds."""
-
-    def __init__(self, lighthouse: Lighthouse) -> None:
-        self._lighthouse = lighthouse
-        self._events: deque[EventStatus] = deque(maxlen=200)
-
-    def observe(self, events: list[Event], now: float) -> None:
-        """Called every tick, with the events since the last one."""
-        offset = time.time() - now
-        self._events.extend(
-            EventStatus(e.at + offset, e.kind, e.text, e.replica, e.warning) for e in events
-        )
-
-    def replica_ids(self) -> dict[str, Member]:
-        """Each member by its name, made unique where two share one."""
-        named: dict[str, Member] = {}
-        for member in sorted(self._lighthouse.job.members.values(), key=lambda m: m.order):
-            named[f"{member.name}:{member.key[:8]}" if member.name in named else member.name] = (
-                member
-            )
-        return named
-
-    def status(self, now: float) -> Status:
-        job = self._lighthouse.job
-        replicas = [
-            ReplicaStatus(
-                replica_id,
-                member.ask.version.step if member.ask.version else 0,
-                self._state(member),
-                member.profile.job,
-                member in job.incumbents,
-                now - member.heard_at,
-            )
-            for replica_id, member in self.replica_ids().items()
-        ]
-        waiting_for = self._lighthouse.rounds.waiting_for().reason
-        return Status(replicas, job.step, waiting_for, list(job.finished), list(self._events))
-
-    def _state(self, member: Member) -> str:
-        job = self._lighthouse.job
-        if member in job.absent:
-            return "absent"
-        if member in job.healing:
-            return "healing"
-        return "training" if member in job.incumbents else "waiting"
