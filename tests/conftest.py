@@ -1,4 +1,6 @@
+import contextlib
 import os
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,3 +28,17 @@ settings.load_profile("seeded")
 def processes():
     with Processes() as started:
         yield started
+
+
+@pytest.fixture
+def free_port():
+    """Gives ports that stay reserved, though a server with SO_REUSEADDR can listen on them."""
+    with contextlib.ExitStack() as held:
+
+        def reserve():
+            holder = held.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+            return holder.getsockname()[1]
+
+        yield reserve
