@@ -3,12 +3,17 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ftrt.train.audit import Audit
+from ftrt.train.accumulate import Accumulation
+from ftrt.train.audit import Audit, Source
 from ftrt.train.heal import Healer
 from ftrt.train.registry import Registry
 from ftrt.train.replica import Replica
 from ftrt.train.step import Step
+
+if TYPE_CHECKING:
+    from ftrt.train.backward import Backward
 
 TOO_FEW_PAUSE_S = 0.25
 
@@ -32,6 +37,16 @@ class Lifecycle:
         self.wrapped = False
         """A wrapper calls `forward`, so `start_quorum` need not begin the step itself."""
         self.request: Request | None = None
+        self.postponed = False
+        """`zero_grad()` asked for a step while another optimizer had yet to apply the last."""
+        self.accumulation = Accumulation(replica.settings.rank, replica.settings.world_size)
+        self.ddp: Backward | None = None
+        self.before_vote: list[Callable[[], None]] = []
+        """Called as the script asks for a verdict. They raise if the step must not get one."""
+        self.before_update: list[Callable[[Source], None]] = []
+        """The same, for an optimizer that is about to update these parameters."""
+        self.after_drop: list[Callable[[Step], None]] = []
+        """They undo what a dropped step changed."""
         self.before_first_round: list[Callable[[], None]] = []
         self.between_steps: list[Callable[[], None]] = []
         """Called as a step begins, before its round: the state is whole, and may be exported."""
@@ -66,6 +81,11 @@ class Lifecycle:
         self._forward_pending = True
         return step
 
+    def backward(self) -> Step:
+        """The step that a wrapped model's gradients belong to. It is too late for state to move."""
+        self._forward_pending = False
+        return self.open_step or self.begin(can_move=False)
+
     def asked_about(self) -> Step | None:
         """The step that a question about the quorum refers to, joined."""
         step = self.step if self.request is None else self.begin(not self._forward_pending)
@@ -80,6 +100,8 @@ class Lifecycle:
         late, self._forward_pending = self._forward_pending, False
         if self.step is None:
             return self.begin(can_move=self.request is not None and not late)
+        if self.postponed and not self.wrapped:
+            return self.begin(can_move=False)
         if self.request is not None and (late or self._requests_lead):
             return self.begin(can_move=not late)
         return self.step
@@ -90,7 +112,12 @@ class Lifecycle:
             step = self.begin(can_move=False)
         self._forward_pending = False
         if step.committed is None:
-            return step.vote(stepped=True, all_skip=False, timeout_s=timeout_s)
+            for check in self.before_vote:
+                check()
+            try:
+                return step.vote(stepped=True, all_skip=False, timeout_s=timeout_s)
+            finally:
+                self._undo_if_dropped(step)
         return step.committed
 
     def begin(self, can_move: bool = True, block: bool = False) -> Step:
@@ -101,7 +128,7 @@ class Lifecycle:
         """
         replica, last = self._replica, self.step
         self._close_last_step()
-        request, self.request = self.request, None
+        request, self.request, self.postponed = self.request, None, False
         if self._requests_lead is None:
             self._requests_lead = request is not None
         request = request or Request()
@@ -146,11 +173,17 @@ class Lifecycle:
         for hook in self.at_clean_exit:
             hook()
 
+    def _undo_if_dropped(self, step: Step) -> None:
+        if step.committed is False:
+            for undo in self.after_drop:
+                undo(step)
+
     def _close_last_step(self) -> None:
         if (step := self.open_step) is not None:
             if step.fatal is None:
                 step.vote(stepped=False, all_skip=self._registry.overflowed(), timeout_s=None)
             else:
                 step.close(committed=False)
+            self._undo_if_dropped(step)
         if self.step is not None and not self.step.committed:
             self._registry.restore_scalers()

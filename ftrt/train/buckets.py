@@ -1,0 +1,85 @@
+"""Flat buffers that carry gradients. Their layout follows from the model alone."""
+
+import torch
+from torch import Tensor
+
+from ftrt.ckpt import dtensor
+from ftrt.kernels.format import BLOCK
+
+FIRST_BUCKET_BYTES = 2**20
+"""Small, so that the wire gets busy early in the backward pass."""
+_ALIGNMENT = 8
+"""In values. Fused optimizers are slower on gradients that are not aligned."""
+
+
+class Bucket:
+    def __init__(
+        self, parameters: list[Tensor], first: int, extra: int, quantize: bool, sparse: set[int]
+    ) -> None:
+        """`first` numbers the first of `parameters`; `extra` values follow the gradients."""
+        self.parameters, self.first, self._sparse = parameters, first, sparse
+        # In FP8, a parameter with small gradients must not share a scale with its neighbour.
+        alignment = BLOCK if quantize else _ALIGNMENT
+        shards = [dtensor.local(parameter.detach()) for parameter in parameters]
+        sizes = [shard.numel() + -shard.numel() % alignment for shard in shards]
+        self.flat = shards[0].new_zeros(sum(sizes) + extra)
+        *slots, self.extra = self.flat.split([*sizes, extra])
+        self._views = [
+            slot.as_strided(shard.shape, torch.empty_like(shard, device="meta").stride())
+            for slot, shard in zip(slots, shards, strict=True)
+        ]
+        gaps = (slot[shard.numel() :] for slot, shard in zip(slots, shards, strict=True))
+        self._gaps = [gap for gap in gaps if quantize and gap.numel()]
+        self._plain = [not dtensor.is_dtensor(p) and id(p) not in sparse for p in parameters]
+        self.waiting = 0
+        """How many of the gradients are still to come."""
+
+    def fill(self, factor: float, as_views: bool) -> None:
+        """Take the gradients, times `factor`. A missing one counts as zero."""
+        if self._gaps:  # one overflow turns a whole FP8 block into NaN
+            torch._foreach_zero_(self._gaps)
+        for parameter, view, plain in zip(self.parameters, self._views, self._plain, strict=True):
+            gradient = parameter.grad
+            if gradient is None:
+                view.zero_()
+                continue
+            if gradient.is_sparse:
+                gradient = gradient.to_dense()
+            elif not plain:
+                gradient = dtensor.local(gradient)
+            if factor != 1 or gradient is not view:
+                torch.mul(gradient, factor, out=view)
+            if as_views and plain:
+                parameter.grad = view
+
+    def give_back(self, used: list[bool] | None, as_views: bool) -> None:
+        """Make the buffer's values the gradients. `used` is None if all parameters were."""
+        for index, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=True)):
+            if used is not None and not used[self.first + index]:
+                parameter.grad = None
+            elif parameter.grad is view:
+                continue
+            elif id(parameter) in self._sparse:
+                parameter.grad = view.to_sparse(1)
+            elif as_views and self._plain[index]:
+                parameter.grad = view
+            else:
+                if parameter.grad is None or parameter.grad.is_sparse:
+                    parameter.grad = torch.empty_like(parameter)
+                dtensor.local(parameter.grad).copy_(view)
+
+
+def group(parameters: list[Tensor], cap_bytes: int) -> list[list[Tensor]]:
+    """Runs of one dtype and device, in the order that a backward pass is likely to fill them."""
+    groups: list[list[Tensor]] = []
+    filling: dict[object, tuple[list[Tensor], int]] = {}
+    for parameter in reversed(parameters):
+        kind = parameter.dtype, parameter.device
+        members, size = filling.pop(kind, ([], 0))
+        members.append(parameter)
+        size += dtensor.local(parameter.detach()).nbytes
+        if size >= (cap_bytes if groups else min(cap_bytes, FIRST_BUCKET_BYTES)):
+            groups.append(members)
+        else:
+            filling[kind] = members, size
+    return groups + [members for members, _ in filling.values()]

@@ -1,0 +1,110 @@
+"""Loads a rank's batches with PyTorch's DataLoader, ahead of the steps that will ask for them."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+
+from ftrt.train.shares import Plan, Seat
+
+Key = tuple[list[int], int | None]
+"""A batch's indices, and the seed to load it with."""
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    # torch.manual_seed would queue a call, with its traceback, for each device that is not in use.
+    for device in (torch.cuda, torch.xpu):
+        if device.is_initialized():
+            device.manual_seed_all(seed)
+
+
+class _Batches:
+    """The user's dataset, a batch at a time, so that each can be loaded under its own seed."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        init_worker: Callable[[int], None] | None,
+    ) -> None:
+        self._dataset, self._collate, self._init_worker = dataset, collate, init_worker
+
+    def __getitem__(self, key: Key) -> Any:
+        indices, seed = key
+        if seed is not None:
+            seed_generators(seed)
+        if many := getattr(self._dataset, "__getitems__", None):
+            return self._collate(many(indices))
+        return self._collate([self._dataset[index] for index in indices])
+
+    def init_worker(self, worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # as its code expects
+        if self._init_worker is not None:
+            self._init_worker(worker)
+
+
+class _Keys:
+    def __init__(self, plan: Plan, seeded: bool) -> None:
+        self._plan, self._seeded = plan, seeded
+        self.steps, self.seat = range(0), Seat(0, 1, 0, 1)
+
+    def __iter__(self) -> Iterator[Key]:
+        plan, seat = self._plan, self.seat
+        for step in self.steps:
+            for epoch, batch, _ in plan.share(step, seat):
+                seed = plan.random_seed("load", epoch, batch) if self._seeded else None
+                yield plan.indices(epoch, batch), seed
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class Fetcher:
+    def __init__(
+        self, dataset: Any, plan: Plan, steps: int, seeded: bool, options: dict[str, Any]
+    ) -> None:
+        options = dict(options)
+        collate = options.pop("collate_fn", None) or default_collate
+        batches = _Batches(dataset, collate, options.pop("worker_init_fn", None))
+        if options.get("num_workers"):
+            options.setdefault("persistent_workers", True)  # through changes of membership
+        if options.get("generator") is None:  # or each restart would draw from the global one
+            options["generator"] = torch.Generator().manual_seed(
+                random.SystemRandom().getrandbits(62)
+            )
+        self._keys, self._steps = _Keys(plan, seeded), steps
+        self._loader: DataLoader[Any] = DataLoader(
+            batches,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._keys,
+            collate_fn=_as_it_is,
+            worker_init_fn=batches.init_worker,
+            **options,
+        )
+        self._batches: Iterator[Any] = iter(())
+        self._next: tuple[int, Seat, int] | None = None
+        """The step, seat and place in the share of what `_batches` gives next."""
+
+    def fetch(self, step: int, seat: Seat, place: int, last: bool) -> Any:
+        """Prefetching assumes that the seat stays and each step commits; if not, it restarts."""
+        expected, self._next = self._next, None
+        if expected != (step, seat, place):
+            self._keys.steps, self._keys.seat = range(step, self._steps), seat
+            self._batches = iter(self._loader)
+            for _ in range(place):
+                next(self._batches)
+        batch = next(self._batches)
+        self._next = (step + 1, seat, 0) if last else (step, seat, place + 1)
+        return batch
+
+    def close(self) -> None:
+        """Let the workers go."""
+        self._batches, self._next = iter(()), None
+        self._loader._iterator = None
