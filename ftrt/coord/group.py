@@ -84,7 +84,8 @@ class Group:
         self._lighthouse_address = lighthouse_address
         self._outbox: Outgoing = []
         self._connected = False
-        self._rank_keys: dict[int, str] = {}
+        self._connections = 0
+        self._joins: dict[int, Join] = {}
         self._lost: dict[int, float | None] = {}
         """Ranks whose connection is gone, each with the time at which it counts as dead."""
         self._progress: dict[int, int] = {}
@@ -101,6 +102,10 @@ class Group:
         self._votes: dict[int, Vote] = {}
         self._fault: Fault | None = None
         self._verdict = Verdict(0, None)
+        self._passes = 0
+        """How many steps the furthest rank has begun."""
+        self._passes_before = 0
+        """The same, in earlier turns only."""
 
         self._roster: Roster | None = None
         self._attempt = 0
@@ -116,8 +121,11 @@ class Group:
             return Refusal("that manager server belongs to another replica")
         if join.world_size != size or rank >= size:
             return Refusal(f"rank {rank} has world_size {join.world_size}, but rank 0 has {size}")
-        if self._rank_keys.get(rank, join.rank_key) != join.rank_key:
+        earlier = self._joins.get(rank, join)
+        if earlier.rank_key != join.rank_key:
             return Refusal(f"this replica already had a rank {rank}; restart the whole replica")
+        if earlier.serial > join.serial:
+            return Refusal(f"rank {rank} has a newer connection")
         return None
 
     def from_rank(self, rank: int, message: FromRank) -> Outgoing:
@@ -171,6 +179,7 @@ class Group:
 
     def lighthouse_connected(self) -> Outgoing:
         self._connected = True
+        self._connections += 1
         self._introduce()
         return self._flush()
 
@@ -192,7 +201,7 @@ class Group:
         return outgoing
 
     def _to_ranks(self, message: ToRank) -> None:
-        self._outbox += [(rank, message) for rank in self._rank_keys if rank not in self._lost]
+        self._outbox += [(rank, message) for rank in self._joins if rank not in self._lost]
 
     def _to_lighthouse(self, message: FromReplica) -> None:
         if self._connected and not self._lost and not self._left:
@@ -200,14 +209,14 @@ class Group:
 
     def _introduce(self) -> None:
         if self._ended is None:
-            hello = Hello(self._profile, self._roster, self._attempt, self._version, self._intact)
-            self._to_lighthouse(hello)
+            report = self._roster, self._attempt, self._version, self._intact
+            self._to_lighthouse(Hello(self._profile, *report, self._connections))
         if self._pending is not None and self._connected:
             self._to_ranks(Waiting("the lighthouse's answer", False))
             self._to_lighthouse(self._pending)
 
     def _join(self, rank: int, join: Join) -> None:
-        self._rank_keys[rank] = join.rank_key
+        self._joins[rank] = join
         if self._ended is not None:
             self._outbox.append((rank, self._ended))
         elif rank in self._lost:
@@ -248,29 +257,44 @@ class Group:
             if self._asks and (self._answer is None or self._awaits_verdict()):
                 self._void_turn("the ranks of this replica are out of step")
             self._turn, self._answer, self._fault = turn, None, None
-            self._asks, self._votes = {}, {}
+            self._asks, self._votes, self._passes_before = {}, {}, self._passes
 
     def _ask(self, rank: int, ask: Ask) -> None:
         if self._ended is not None:
             return
         self._open_turn(ask.turn)
+        begun = ask.passes + (not ask.can_move)
+        self._passes = max(self._passes, begun)
         if ask.turn < self._turn:
-            self._outbox.append((rank, SitOut(ask.turn, "the other ranks have moved on")))
+            self._passes_before = max(self._passes_before, begun)
+            late = SitOut(ask.turn, "the other ranks have moved on", self._passes_before)
+            self._outbox.append((rank, late))
         elif self._answer is not None:
-            again = SitOut(ask.turn, self._fault.cause) if self._fault else self._answer
+            again = self._sit_out(ask.turn, self._fault.cause) if self._fault else self._answer
             self._outbox.append((rank, again))
-        elif rank not in self._asks:
-            self._asks[rank] = ask
+        else:
+            self._asks.setdefault(rank, ask)
             if self._lost:
                 gone = f"rank {min(self._lost)} of this replica, which does not answer"
                 self._outbox.append((rank, Waiting(gone, True)))
-            elif len(self._asks) == self._world_size:
-                merged = merge([self._asks[index] for index in range(self._world_size)])
-                self._intact = self._intact and merged.intact
-                quorum_id = self._roster.id if self._roster else ""
-                self._forward(
-                    replace(merged, intact=self._intact, quorum_id=quorum_id, attempt=self._attempt)
-                )
+        if self._answer is None and self._pending is None:
+            self._gather()
+
+    def _gather(self) -> None:
+        asks = self._asks
+        if any(ask.can_move and ask.passes < self._passes_before for ask in asks.values()):
+            # A sharded forward pass holds collectives, so that rank will not ask without these.
+            self._void_turn("another rank of this replica has already begun a step")
+        elif len(asks) == self._world_size and not self._lost:
+            merged = merge([asks[index] for index in range(self._world_size)])
+            self._intact = self._intact and merged.intact
+            quorum_id = self._roster.id if self._roster else ""
+            self._forward(
+                replace(merged, intact=self._intact, quorum_id=quorum_id, attempt=self._attempt)
+            )
+
+    def _sit_out(self, turn: int, reason: str) -> SitOut:
+        return SitOut(turn, reason, self._passes)
 
     def _forward(self, ask: Ask) -> None:
         self._pending = ask
@@ -290,13 +314,17 @@ class Group:
         return answer == self._answer or answer.turn < self._turn
 
     def _answered(self, ask: Ask, answer: Answer) -> None:
+        if isinstance(answer, SitOut):
+            answer = self._sit_out(answer.turn, answer.reason)
         self._pending, self._answer = None, answer
         if isinstance(answer, Train):
+            self._passes = max(self._passes, *(own.passes + 1 for own in self._asks.values()))
             if answer.roster is not None:
                 self._roster, self._intact, self._voted_attempt = answer.roster, True, 0
             elif not self._intact:
-                self._answer = SitOut(answer.turn, "its process group failed during the round")
-                self._fail(answer.quorum_id, Fault("others", self._answer.reason))
+                reason = "its process group failed during the round"
+                self._answer = self._sit_out(answer.turn, reason)
+                self._fail(answer.quorum_id, Fault("others", reason))
             self._attempt, self._version = answer.attempt, ask.version
         elif isinstance(answer, SitOut | Receive):
             self._intact = False
@@ -329,7 +357,7 @@ class Group:
         if self._answer is None:
             if self._pending is not None:
                 self._to_lighthouse(Withdraw(self._turn))
-            self._pending, self._answer = None, SitOut(self._turn, cause)
+            self._pending, self._answer = None, self._sit_out(self._turn, cause)
             self._to_ranks(self._answer)
         elif self._awaits_verdict():
             self._decide(most_telling([self._fault, fault]))

@@ -110,6 +110,14 @@ class Job:
             del self.history[next(iter(self.history))]
         self.step, self.latest = max(self.step, version.step), version
 
+    def begin_attempt(self, version: Version) -> None:
+        if version.step < self.step:
+            lost = f"going back from step {self.step} to {version.step}: no replica here has more"
+            self.record("regress", lost, warning=True)
+            self.history = {s: hashed for s, hashed in self.history.items() if s < version.step}
+            self.step, self.clean_audit_step = version.step, 0
+        self.trained(version)
+
     def in_quorum(self, member: Member) -> bool:
         return self.quorum is not None and member.key in self.quorum.keys
 

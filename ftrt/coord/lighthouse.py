@@ -13,6 +13,7 @@ from ftrt.coord.messages import (
     Heartbeat,
     Hello,
     Leave,
+    Roster,
     ToReplica,
     Withdraw,
 )
@@ -143,7 +144,7 @@ class Lighthouse:
             return
         job.record("failure", f"a heal failed in {member.name}: {fault.cause}", member.name, True)
         if heal is not None and heal.keys[0] != member.key:
-            job.strike(member, fault.cause)
+            self._strike_joiner(member, heal, fault.cause)
             for donor in job.among(heal.keys[:1]):
                 donor.donor_failures += 1
         else:
@@ -158,7 +159,12 @@ class Lighthouse:
         else:
             joiners = [m for m in job.asking if m.ask.can_move and m.version != donor.version]
         for joiner in sorted(joiners, key=lambda member: member.order):
-            job.strike(joiner, cause)
+            self._strike_joiner(joiner, donor.heal, cause)
+
+    def _strike_joiner(self, joiner: Member, heal: Roster | None, cause: str) -> None:
+        if heal is None or joiner.struck_for is not heal:
+            joiner.struck_for = heal
+            self.job.strike(joiner, cause)
 
     def _fail(self, member: Member, fail: Fail) -> None:
         job, quorum = self.job, self.job.quorum
@@ -191,7 +197,7 @@ class Lighthouse:
             if member.heal is None or member.heal.keys[0] == member.key:
                 self._donor_failed(member, cause)
             elif all(other.key != member.heal.keys[0] for other in stalled):
-                job.strike(member, cause)
+                self._strike_joiner(member, member.heal, cause)
 
     def _explain_wait(self) -> None:
         job = self.job

@@ -17,6 +17,8 @@ class Member:
     peer: Peer | None
     """None while absent: known from a quorum, but not connected to this lighthouse."""
     heard_at: float
+    serial: int = 0
+    """Of its latest connection."""
     ask: Ask = field(default_factory=lambda: Ask(turn=0, version=None, can_move=False))
     """Its latest, answered or not."""
     asked_at: float = 0.0
@@ -28,6 +30,8 @@ class Member:
     progress: int = 0
     strikes: int = 0
     """Failures in a row that point at it."""
+    struck_for: Roster | None = None
+    """The last heal whose failure counted as one: both of its ends report it."""
     benched_until: float = 0.0
     donor_failures: int = 0
     odd_at_heals: int | None = None

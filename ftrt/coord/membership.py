@@ -30,16 +30,17 @@ class Membership:
 
     def hello(self, peer: Peer, hello: Hello) -> None:
         job, profile = self._job, hello.profile
-        if peer in self.by_peer:
+        known = job.members.get(profile.key)
+        if peer in self.by_peer or (known is not None and hello.serial < known.serial):
             return
         if refusal := self._refusal(hello):
             job.outbox.append((peer, refusal))
             return
-        known = job.members.get(profile.key)
         member = known or Member(profile, None, job.now)
         if member.peer is not None:
             del self.by_peer[member.peer]
         member.profile, member.peer, member.heard_at, member.told = profile, peer, job.now, None
+        member.serial = hello.serial
         job.members[member.key] = self.by_peer[peer] = member
         job.absent.discard(member)
         self.unask(member)  # it asks again, unless it went on without an answer

@@ -83,6 +83,8 @@ class Hello(Message, frozen=True):
     version: Version | None = None
     """The version that trained in that attempt."""
     intact: bool = False
+    serial: Count = 0
+    """Counts the replica's connections, since an old one's messages can arrive late."""
 
 
 class Ask(Message, frozen=True):
@@ -108,6 +110,8 @@ class Ask(Message, frozen=True):
     """What went wrong in the turn before."""
     waited_s: Seconds = 0.0
     """How long that turn's failed collective waited."""
+    passes: Count = 0
+    """Between a rank and its manager server: how many steps it has run, dropped ones included."""
 
 
 class Withdraw(Message, frozen=True):
@@ -152,6 +156,8 @@ class Train(Message, frozen=True):
 class SitOut(Message, frozen=True):
     turn: Count
     reason: str
+    passes: Count = 0
+    """Set by the manager server: how many steps the furthest of its ranks has begun."""
 
 
 class Export(Message, frozen=True):
@@ -221,6 +227,8 @@ class Join(Message, frozen=True):
     world_size: Count
     replica_key: Name
     rank_key: Name
+    serial: Count = 0
+    """Counts the rank's connections."""
 
 
 class Vote(Message, frozen=True):

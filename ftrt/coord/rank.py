@@ -4,6 +4,8 @@ The Manager does the work (collectives, exports, loads) and reports here how it 
 whether to block, what to vote and which version results are all decided here.
 """
 
+from msgspec.structs import replace
+
 from ftrt.coord.group import most_telling, roster_id_of
 from ftrt.coord.messages import (
     Abort,
@@ -58,6 +60,9 @@ class Rank:
         self._request: Ask | Vote | None = None
         """What has no reply yet, to be repeated on a new connection."""
         self.answer: Answer | None = None
+        self._passes = 0
+        self.step_begins = False
+        """The answer ends a blocking round: train, or run a step to drop beside the other ranks."""
         self.verdict: Verdict | None = None
         self.fault: Fault | None = None
         """The most telling thing that has gone wrong in this turn."""
@@ -104,8 +109,11 @@ class Rank:
                 healed_step=self._healed_step,
                 fault=self.fault,
                 waited_s=self.waited_s,
+                passes=self._passes,
             )
         )
+        self._passes += not can_move
+        self.step_begins = False
         self.answer = self.verdict = self.fault = self.waiting = None
         self.waited_s = 0.0
 
@@ -123,7 +131,7 @@ class Rank:
         match message:
             case Train() | SitOut() | Export() | Send() | Receive():
                 if isinstance(self._request, Ask) and message.turn == self.turn:
-                    self._answered(message)
+                    self._answered(self._request, message)
             case Verdict() if message.turn == self.turn and self.verdict is None:
                 self.verdict = message
                 if isinstance(self._request, Vote):
@@ -142,7 +150,10 @@ class Rank:
             case Released():
                 self.released = True
 
-    def _answered(self, answer: Answer) -> None:
+    def _answered(self, ask: Ask, answer: Answer) -> None:
+        others_began = isinstance(answer, SitOut) and answer.passes > ask.passes
+        if others_began or isinstance(answer, Train):
+            self._passes, self.step_begins = ask.passes + 1, True
         self._request, self.answer, self.waiting = None, answer, None
         if isinstance(answer, Train):
             self._announced, self._exported = answer.heal_next, None
@@ -152,6 +163,7 @@ class Rank:
             self._intact, self._exported = False, None
 
     def connected(self) -> None:
+        self.join = replace(self.join, serial=self.join.serial + 1)
         self.outbox.append(self.join)
         self.waiting = None
         if self._request is not None:

@@ -42,8 +42,11 @@ class Rounds:
         if known != version.history and (known is not None or not ask.sure):
             job.abort_quorum(f"{member.name} holds another version")
             return False
-        quorum.attempt = max(quorum.attempt, ask.attempt + 1)
-        job.trained(version)
+        if begun:
+            job.trained(version)
+        else:
+            quorum.attempt = ask.attempt + 1
+            job.begin_attempt(version)
         job.answer(member, Train(ask.turn, quorum.roster.id, ask.attempt + 1, unchecked=True))
         job.awaited.add(member)
         return True
@@ -85,8 +88,10 @@ class Rounds:
     def _missing(self) -> bool:
         """Whether someone whom the round still waits for has not asked."""
         job = self._job
-        if not job.incumbents and job.now < job.settled_at:
-            return True
+        if not job.incumbents and (
+            job.now < job.settled_at or any(m.benched_until > job.now for m in job.asking)
+        ):
+            return True  # whoever is yet to come may hold the only state that is left
         if job.deadline is not None and job.now >= job.deadline:
             return False
         if job.incumbents:
@@ -241,7 +246,7 @@ class Rounds:
             quorum = self._form_quorum(holders, version)
             roster = quorum.roster
         quorum.attempt += 1
-        job.trained(version)
+        job.begin_attempt(version)
         job.incumbents, job.awaited, job.ending = set(holders), set(holders), False
         for member in holders:
             train = Train(member.ask.turn, quorum.roster.id, quorum.attempt, roster, heal_next)
@@ -252,11 +257,6 @@ class Rounds:
         if last is not None and not last.aborted:
             for member in set(job.among(last.roster.keys)).difference(holders):
                 job.send(member, Abort(last.roster.id, "the others went on without this replica"))
-        if version.step < job.step:
-            lost = f"going back from step {job.step} to {version.step}: no replica here has more"
-            job.record("regress", lost, warning=True)
-            job.history = {s: hashed for s, hashed in job.history.items() if s < version.step}
-            job.step, job.clean_audit_step = version.step, 0
         job.quorum = Quorum(job.new_roster(holders), attempt=0)
         job.names.update(member.profile.job for member in holders)
         formed = f"quorum {job.quorum.roster.number} at step {version.step}: {listed(holders)}"

@@ -56,7 +56,7 @@ class Connection:
         self.up = Pipe(self, server, server.from_client, server.client_lost)
         self.down = Pipe(self, client, client.from_server, client.server_lost)
         self.up.back, self.down.back = self.down, self.up
-        self.severed = self.joined = False
+        self.severed = False
         self.silent_s = 0.0
 
     def sever(self, rng, noticed):

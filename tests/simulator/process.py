@@ -74,7 +74,7 @@ class Process:
         self.stuck_until = 0.0
         self.mishap, self.chronic = None, False
         self.connection = None
-        self.commits = 0
+        self.commits = self.passes = 0
         self.blocked = True
         self._progress = 0
         self._collectives, self._sequence = None, 0
@@ -126,12 +126,13 @@ class Process:
     def from_client(self, connection, message):
         index = connection.client.index
         current = self._followers.get(index)
-        if isinstance(message, Join) and current is not connection and not connection.joined:
+        if isinstance(message, Join) and current is not connection:
+            if refusal := self.group.refusal(message):
+                connection.down.send(refusal)
+                return
             if current is not None:
-                if int(current.peer) > int(connection.peer):
-                    return
                 self.client_lost(current, silent=False)
-            self._followers[index], connection.joined = connection, True
+            self._followers[index] = connection
         if self._followers.get(index) is connection:
             self._route(self.group.from_rank(index, message))
 
@@ -264,20 +265,22 @@ class Process:
 
     def _ask(self, blocking):
         rank, every = self.rank, self.world.shape.audit_every
-        audited = every and self.weights.step % every == 0
+        audited = every and self.weights.step and self.weights.step % every == 0
         rank.ask(blocking, self.replica.shrink_only, self.damage if audited else None)
         if self.index == 0:
             self.replica.asked_with[rank.turn] = self.weights
 
     def _step(self):
         rank, world = self.rank, self.world
-        self.blocked = rank.must_block or world.shape.sync
+        self.blocked = (rank.must_block or world.shape.sync) and not self._strikes("no heal")
         while True:
             self._ask(self.blocked)
             forward = self.weights
+            if not self.blocked:
+                yield from self._forward()
             yield from self._reply("answer")
             answer = rank.answer
-            if isinstance(answer, Train) or (isinstance(answer, SitOut) and not self.blocked):
+            if rank.step_begins or (isinstance(answer, SitOut) and not self.blocked):
                 break
             require(self.blocked, "2: state was to move during a forward pass")
             if isinstance(answer, Export):
@@ -290,6 +293,8 @@ class Process:
                 yield
             if rank.ended is not None:
                 self._end()
+        if self.blocked:
+            yield from self._forward()
         update, stepped, all_skip = None, True, False
         if isinstance(answer, Train):
             world.truth.trains(self, answer, forward)
@@ -311,6 +316,12 @@ class Process:
         if self._strikes("logged loss"):
             yield
             rank.fail(Fault("collective", "a collective after the vote failed"))
+
+    def _forward(self):
+        self.passes += 1
+        ranks = self.replica.ranks
+        if self.world.shape.sharded and len(ranks) > 1:
+            yield lambda: all(other.passes >= self.passes or other.dead for other in ranks)
 
     def _vote(self, reduced=True):
         self.rank.vote(reduced)
@@ -408,6 +419,10 @@ class Process:
         if rank.verdict.fault is None:
             world.truth.commits(self, rank.turn)
             rank.overwriting()
+            if self._strikes("load"):
+                self.weights, self.replica.lost_state = GARBAGE, True
+                rank.fail(Fault("transfer", "a load hook raised"))
+                return
             self.weights, self.damage = received
             rank.healed()
             world.healed(self, receive)

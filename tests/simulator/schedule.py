@@ -16,6 +16,7 @@ def random_shape(rng):
         init_sync=rng.random() < 0.7,
         audit_every=rng.choice((0, 0, 1, 2)),
         peers_notice=rng.random() < 0.5,
+        sharded=rng.random() < 0.5,
         odd_steps=rng.random() < 0.3,
     )
 

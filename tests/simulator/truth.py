@@ -3,7 +3,7 @@
 Nothing here looks at a version's hash, or inside the machines.
 """
 
-from ftrt.coord.messages import Ask, Finished, Leave, Receive, Train
+from ftrt.coord.messages import Ask, Finished, Hello, Leave, Receive, Train
 
 
 class BrokenPromise(AssertionError):
@@ -54,15 +54,24 @@ class Witness:
         self.latest = None
         """The weights of the last attempt that it began."""
         self.began = set()
+        self._peers = {}
         self._holders = set()
-        """The peers that trained on `latest` and that it has no reason to think gone."""
+        """The replicas that trained on `latest` and that it has no reason to think gone."""
         self._answered = set()
         self._warned = False
 
-    def heard(self, peer, message):
+    def heard(self, connection, message):
+        """`message` is None if the connection has ended."""
+        replica, serial = connection.client.replica, int(connection.peer)
+        if isinstance(message, Hello):
+            self._peers[replica] = max(self._peers.get(replica, 0), serial)
         invalid = isinstance(message, Ask) and message.version is None
-        if invalid or message is None or isinstance(message, Leave):
-            self._holders.discard(peer)
+        if self._peers.get(replica) == serial and (
+            invalid or message is None or isinstance(message, Leave)
+        ):
+            self._holders.discard(replica)
+        if isinstance(message, Ask) and message.turn >= replica.heard_turn:
+            replica.heard_turn, replica.heard_invalid = message.turn, invalid
 
     def said(self, outgoing, events):
         world = self._world
@@ -76,18 +85,18 @@ class Witness:
         for connection, message in outgoing:
             if isinstance(message, Train | Receive):
                 replica = connection.client.replica
-                if (replica, message.turn) in self._answered:
+                if (replica, message) in self._answered:
                     continue
-                self._answered.add((replica, message.turn))
+                self._answered.add((replica, message))
                 if isinstance(message, Train):
-                    self._train(connection.peer, replica.asked_with[message.turn], message)
+                    self._train(replica, message)
                 else:
                     self._receive(replica, message, warned)
             elif isinstance(message, Finished):
                 world.counts["told finished"] += 1
 
-    def _train(self, peer, weights, train):
-        latest = self.latest
+    def _train(self, replica, train):
+        latest, weights = self.latest, replica.asked_with[train.turn]
         if train.roster is not None:
             self._world.truth.roster(train.roster)
         if latest is not None and weights.step < latest.step:
@@ -101,14 +110,9 @@ class Witness:
         if weights is not latest:
             self._holders = set()
             self.began = {begun for begun in self.began if begun.step != weights.step} | {weights}
-        if train.roster is not None and peer == self._first_peer(train.roster):
-            self._warned = False
         self.latest = weights
-        self._holders.add(peer)
-
-    def _first_peer(self, roster):
-        connection = self._world.by_key[roster.keys[0]].ranks[0].connection
-        return connection and connection.peer
+        self._holders.add(replica)
+        self._warned = self._warned and train.unchecked
 
     def _receive(self, joiner, receive, warned):
         world = self._world

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ftrt.coord.job import Settings
 from ftrt.coord.lighthouse import Lighthouse
-from ftrt.coord.messages import Ask
 from tests.simulator.network import HEARTBEAT_TIMEOUT_S, TICK_S, Connection
 from tests.simulator.process import Collectives, Replica
 from tests.simulator.truth import BrokenPromise, Truth, Weights, Witness, require
@@ -26,6 +25,8 @@ class Shape:
     audit_every: int = 0
     peers_notice: bool = True
     """A member's abort fails the others' collective, as in Gloo. In NCCL they wait on."""
+    sharded: bool = False
+    """A forward pass holds collectives between the ranks of a replica."""
     odd_steps: bool = False
     """Some steps overflow everywhere, and some have no reduction."""
 
@@ -44,14 +45,11 @@ class LighthouseProcess:
 
     def from_client(self, connection, message):
         self.connections[connection.peer] = connection
-        replica = connection.client.replica
-        if isinstance(message, Ask) and message.turn >= replica.heard_turn:
-            replica.heard_turn, replica.heard_invalid = message.turn, message.version is None
-        self.witness.heard(connection.peer, message)
+        self.witness.heard(connection, message)
         self._send(self.machine.receive(connection.peer, message, self.world.now))
 
     def client_lost(self, connection, silent):
-        self.witness.heard(connection.peer, None)
+        self.witness.heard(connection, None)
         self._send(self.machine.disconnected(connection.peer, self.world.now))
 
     def tick(self):
