@@ -11,13 +11,17 @@ from collections.abc import Callable
 
 _EXIT_GRACE_SECONDS = 1.0
 
-_running: dict[threading.Thread, Callable[[], object] | None] = {}
+_running: dict[threading.Thread, Callable[[], float | None] | None] = {}
+_exiting = threading.Event()
 
 
 def spawn(
-    name: str, target: Callable[[], object], stop: Callable[[], object] | None = None
+    name: str, target: Callable[[], object], stop: Callable[[], float | None] | None = None
 ) -> threading.Thread:
-    """Run `target` in a thread. At exit `stop` is called, and the thread gets a moment to end."""
+    """Run `target` in a thread.
+
+    At exit `stop` is called, and the thread gets a moment to end, or the seconds `stop` returns.
+    """
 
     def run() -> None:
         try:
@@ -27,18 +31,20 @@ def spawn(
 
     thread = threading.Thread(target=run, name=f"ftrt-{name}", daemon=True)
     _running[thread] = stop
+    if stop is not None and _exiting.is_set():
+        stop()
     thread.start()
     return thread
 
 
 @atexit.register
 def _stop_all() -> None:
-    for stop in _running.copy().values():
-        if stop is not None:
-            stop()
-    deadline = time.monotonic() + _EXIT_GRACE_SECONDS
+    _exiting.set()
+    graces = {thread: stop() for thread, stop in _running.copy().items() if stop is not None}
+    start = time.monotonic()
     for thread in _running.copy():
         if thread.is_alive():
+            deadline = start + (graces.get(thread) or _EXIT_GRACE_SECONDS)
             thread.join(max(0.0, deadline - time.monotonic()))
 
 

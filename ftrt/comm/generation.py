@@ -20,6 +20,8 @@ from ftrt.errors import ConfigError
 
 # How often a wait returns to Python, to see Ctrl-C, and how often timeouts are checked.
 TICK_SECONDS = 0.05
+# Nothing can interrupt Gloo while it waits for a peer that died in mid-rendezvous to dial.
+_DIALLING_GRACE_SECONDS = 15.0
 
 
 class Aborted(RuntimeError):
@@ -122,6 +124,7 @@ class Generation:
         self.orphaned = False
         """Set when the group is garbage: close once nothing is in flight."""
         self._engine = engine
+        self._connecting = True
         self._flights: dict[_Flight, None] = {}  # in order of launch
         self._lock = threading.RLock()  # guards `error` and `_flights`
         self._launching = threading.RLock()
@@ -130,7 +133,7 @@ class Generation:
 
     def connect(self, timeout_seconds: float) -> None:
         try:
-            spawn("group", self._keep, lambda: self.retire("the interpreter is exiting"))
+            spawn("group", self._keep, self._stop_at_exit)
             if not self._decided.wait(timeout_seconds):
                 waiting_for = self._engine.waiting_for()
                 self.abort(TimeoutError(f"waited {timeout_seconds:g} s for {waiting_for}"))
@@ -204,6 +207,10 @@ class Generation:
         self.poll()
         return len(self._flights)
 
+    def _stop_at_exit(self) -> float | None:
+        self.retire("the interpreter is exiting")
+        return _DIALLING_GRACE_SECONDS if self._connecting else None
+
     def _finish(self, flight: _Flight, value: Any) -> Any:
         try:
             while not flight.succeeded and self.error is None:
@@ -249,6 +256,7 @@ class Generation:
                 self._engine.connect()
         except Exception as error:
             failure = _plain(error, "the rendezvous")
+        self._connecting = False
         if failure is not None:
             self.abort(failure)
         self._decided.set()
@@ -259,10 +267,10 @@ class Generation:
         """Time the oldest operation: one that queues behind another is not yet late."""
         oldest, since = None, 0.0
         while not self._stopped.wait(TICK_SECONDS):
+            self.poll()  # all of them: a later one may fail while the oldest sleeps
             for flight in self._flights.copy():
-                self._advance(flight, 0.001 if flight is oldest else 0.0)
+                self._advance(flight, 0.001)  # a send or receive is seen to end only by a wait
                 if flight.succeeded:
-                    oldest = None
                     continue
                 if flight is not oldest:
                     oldest, since = flight, time.monotonic()
@@ -272,7 +280,5 @@ class Generation:
                 else:
                     self._examine(flight)
                 break
-            if self._engine.failure is not None:
-                self.poll()
             if self.orphaned and not self._flights:
                 self.retire("the group was dropped")

@@ -17,7 +17,7 @@ from ftrt.comm.engine_group import EngineGroup
 from ftrt.comm.flight_recorder import FlightRecorder
 from ftrt.comm.generation import Engine, Membership, Operation
 from ftrt.comm.gloo_lowering import Lowering
-from ftrt.comm.gloo_threads import GlooThreads
+from ftrt.comm.gloo_threads import GlooThreads, Snapshot
 from ftrt.comm.store import Rendezvous
 from ftrt.comm.work import Work
 from ftrt.comm.wrappers import ProcessGroupWrapper
@@ -127,7 +127,7 @@ class GlooEngine(Engine):
         self._failure: Exception | None = None
         self._store: dist.Store | None = None
         self._threads = GlooThreads()
-        self._next_look = 0.0
+        self._last_look = Snapshot()
 
     def waiting_for(self) -> str:
         return self._rendezvous.waiting_for
@@ -212,9 +212,11 @@ class GlooEngine(Engine):
 
     def drain(self, operations: list[Operation]) -> None:
         works = [w for o in operations if isinstance(o, _Collective) for w in o.works]
+        now = Snapshot()
         while not all(work.is_completed() for work in works):
             time.sleep(0.002)
-            if self._threads.slept_since_last_asked():
+            earlier, now = now, self._threads.snapshot()
+            if now.workers_slept_since(earlier):
                 break
         if not all(work.is_completed() for work in works):
             # What queues behind a sleeping operation will start some day, and may copy its own
@@ -226,12 +228,14 @@ class GlooEngine(Engine):
                         view.set_(torch.empty_like(view))  # type: ignore[call-overload]
 
     def examine(self, operation: Operation) -> None:
-        if time.monotonic() < self._next_look:
+        earlier = self._last_look
+        if time.monotonic_ns() - earlier.taken_ns < _STALL_SECONDS * 1e9:
             return
-        self._next_look = time.monotonic() + _STALL_SECONDS
+        self._last_look = now = self._threads.snapshot()
         assert isinstance(operation, _Collective)
-        if not self._threads.slept_since_last_asked() or operation.ended(0.001):
+        if not (now.workers_slept_since(earlier) and now.sockets_idled_since(earlier)):
             return
+        # Nothing moves. That is only a slow peer, unless a connection refuses a receive.
         backend = self._backend
         for peer in range(backend.size()) if operation.peer is None else [operation.peer]:
             if peer != backend.rank():

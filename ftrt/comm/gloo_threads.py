@@ -6,9 +6,14 @@ for it, and that sleeps on until its timeout. Only the kernel can tell this from
 
 import contextlib
 import os
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 _TASKS = Path("/proc/self/task")
+_WORKER = "pt_gloo_runloop"  # runs operations
+_SOCKET_LOOP = "gloo_tcp_loop"  # moves bytes; wakes every 10 ms even when there are none
+_IDLE_SHARE = 0.02  # of a core
 
 
 def _thread_ids() -> set[str]:
@@ -18,21 +23,40 @@ def _thread_ids() -> set[str]:
         return set()
 
 
+@dataclass
+class Snapshot:
+    taken_ns: int = field(default_factory=time.monotonic_ns)
+    awake: bool = False
+    switches: dict[str, list[str]] = field(default_factory=dict)
+    socket_loop_ns: dict[str, int] = field(default_factory=dict)
+
+    def workers_slept_since(self, earlier: "Snapshot") -> bool:
+        """False when in doubt."""
+        asleep = bool(self.switches) and not self.awake and not earlier.awake
+        return asleep and self.switches == earlier.switches
+
+    def sockets_idled_since(self, earlier: "Snapshot") -> bool:
+        allowed = (self.taken_ns - earlier.taken_ns) * _IDLE_SHARE
+        before = earlier.socket_loop_ns
+        return all(ns - before.get(loop, 0) < allowed for loop, ns in self.socket_loop_ns.items())
+
+
 class GlooThreads:
     """The Gloo threads that start after this is made."""
 
     def __init__(self, include_older: bool = False) -> None:
         self._older = set() if include_older else _thread_ids()
-        self._last: dict[str, list[str]] = {}
 
-    def slept_since_last_asked(self) -> bool:
-        """False when in doubt."""
-        switches, awake = {}, False
+    def snapshot(self) -> Snapshot:
+        found = Snapshot()
         for thread in _thread_ids() - self._older:
             with contextlib.suppress(OSError):
                 name, *lines = (_TASKS / thread / "status").read_text("latin-1").splitlines()
-                if "gloo" in name:
-                    awake |= not any(line.startswith("State:\tS") for line in lines)
-                    switches[thread] = [line for line in lines if "ctxt_switches" in line]
-        last, self._last = self._last, {} if awake else switches
-        return bool(last) and last == self._last
+                if name.endswith(_WORKER):
+                    found.switches[thread] = [line for line in lines if "ctxt_switches" in line]
+                    asleep = any(line.startswith("State:\tS") for line in lines)
+                    found.awake |= not asleep or not found.switches[thread]
+                elif name.endswith(_SOCKET_LOOP):
+                    schedule = (_TASKS / thread / "schedstat").read_text()
+                    found.socket_loop_ns[thread] = int(schedule.split()[0])
+        return found

@@ -4,7 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.distributed.distributed_c10d import GroupName, _world
 
+from ftrt.comm import registry
 from ftrt.comm.work import Work
 from ftrt.errors import ConfigError
 
@@ -94,24 +94,6 @@ def _options(kind: Callable[[], Any], given: Any) -> Any:
     return options
 
 
-class _OwnRanks(Mapping[int, int]):
-    """Tells `torch.distributed` that `src=` and `dst=` are ranks of this very group."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
-
-    def __getitem__(self, rank: int) -> int:
-        if not 0 <= rank < len(self):
-            raise KeyError(rank)
-        return rank
-
-    def __len__(self) -> int:
-        return self._group.size()
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self)))
-
-
 class ProcessGroup(dist.ProcessGroup):
     """A `torch.distributed` process group whose members can change.
 
@@ -125,6 +107,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._size = size
         self._name = ""
         self._description = "undefined"
+        registry.add_ranks(self)
 
     def _run(self, name: str, *args: Any) -> Work:
         raise NotImplementedError(f"{type(self).__name__} has no {name}")
@@ -172,19 +155,12 @@ class ProcessGroup(dist.ProcessGroup):
     def register(self, name: str) -> Self:
         """Make this group known to `torch.distributed`, as functional collectives need."""
         self.unregister()
-        try:
-            c10d._register_process_group(GroupName(name), self)
-        except RuntimeError:
-            raise ConfigError(f"a process group named {name!r} is already registered") from None
+        registry.add_name(self, name, self.getBackendName())
         self._name = name
-        _world.pg_group_ranks[self] = _OwnRanks(self)
-        _world.pg_map[self] = (self.getBackendName(), dist.HashStore())
         return self
 
     def unregister(self) -> None:
-        if _world.pg_group_ranks.pop(self, None) is not None:
-            _world.pg_map.pop(self, None)
-            c10d._unregister_process_group(GroupName(self._name))
+        registry.remove_name(self, self._name)
         self._name = ""
 
     def rank(self) -> int:
