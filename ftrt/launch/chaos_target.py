@@ -25,7 +25,7 @@ class Target:
     def look(self) -> list[ReplicaStatus]:
         """The job's living replicas, in order of name."""
         status = fetch_status(self.address, _TIMEOUT_S)
-        living = sightings.alive(status)
+        living = [replica for replica in sightings.alive(status) if replica.can_kill]
         if self.job is None and living:
             jobs = sorted({sightings.launch_of(replica.job) for replica in living})
             if len(jobs) > 1:

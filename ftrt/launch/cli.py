@@ -7,6 +7,7 @@ import signal
 import sys
 
 from ftrt.errors import ConfigError
+from ftrt.launch.console import printable
 from ftrt.launch.options import Parser
 
 # Each module has `add_arguments(parser)` and `run(args)`, and only the chosen one is imported.
@@ -23,7 +24,8 @@ _COMMANDS = {
 class _Labelled(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"[ftrt] {level}{super().format(record)}"
+        source = record.name.removeprefix("ftrt.")
+        return f"[{source}] {level}{printable(super().format(record))}"
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -44,8 +46,8 @@ def main(argv: list[str] | None = None) -> int:
     if args.command is None:
         parser.print_help(sys.stderr)
         return 2
-    if args.command in ("run", "slurm"):
-        _show_logs()
+    if args.command in ("run", "slurm", "demo"):
+        _show_logs(logging.WARNING if args.command == "demo" else logging.INFO)
     try:
         code: int = importlib.import_module(_COMMANDS[args.command][0]).run(args)
         return code
@@ -59,8 +61,8 @@ def main(argv: list[str] | None = None) -> int:
         return 2 if isinstance(error, ConfigError) else 1
 
 
-def _show_logs() -> None:
+def _show_logs(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Labelled())
     logging.getLogger("ftrt").addHandler(handler)
-    logging.getLogger("ftrt").setLevel(logging.INFO)
+    logging.getLogger("ftrt").setLevel(level)

@@ -109,7 +109,7 @@ class _Story:
         self.step = 0
         self._plan = plan
         self._narrate = narrate
-        self._every = max(plan.steps // 12, 1)
+        self._every = max(plan.steps // 12, 20)
         self._reports: dict[int, list[Progress]] = defaultdict(list)
         self._losses: list[float] = []
         self._shown = 0

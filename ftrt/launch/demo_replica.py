@@ -18,7 +18,7 @@ import ftrt
 from ftrt.launch.demo_model import CharDataset, CharTransformer, load_text, loss_fn
 from ftrt.launch.demo_plan import REPLICAS, SYNC_EVERY, Plan, Progress
 
-BATCH_SIZE = 8
+BATCH_SIZE = 4
 LEARNING_RATE = 3e-3
 WARM_UP_STEPS = 10
 
@@ -30,6 +30,7 @@ class Replica:
         self.is_victim = (
             self.index == plan.victim and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
         )
+        torch.set_num_threads(1)  # the model is too small to gain from more
         torch.manual_seed(0)
         self.data = CharDataset(load_text(plan.text_file))
         self.model = CharTransformer(self.data.vocabulary_size, dropout=0.05)
@@ -118,4 +119,5 @@ def _flat(model: nn.Module) -> Tensor:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     Replica(msgspec.json.decode(sys.argv[1], type=Plan)).train()

@@ -1,9 +1,9 @@
 """What every launcher does: provide a lighthouse, and carry out the supervisor's decisions."""
 
 import contextlib
+import math
 import os
 import secrets
-import shlex
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,6 +17,7 @@ from ftrt.launch.signals import Signals
 from ftrt.launch.supervisor import Attempt, Replicas, Supervisor
 
 _LOOK_TIMEOUT_S = 2.0
+_REMINDER_S = 10.0
 
 
 def check_variables() -> None:
@@ -78,8 +79,8 @@ def lighthouse(
                 console.say(f"warning: cannot keep the job's secret for `ftrt status`: {error}")
             else:
                 console.say(
-                    f"`ftrt status --lighthouse {shlex.quote(address)}` and `ftrt chaos` find the "
-                    f"job's secret in {path}"
+                    "`ftrt status` and `ftrt chaos` read, and the dashboard's kill button needs, "
+                    f"the job's secret in {path}"
                 )
         yield address
 
@@ -106,6 +107,7 @@ def supervise(
     save: Callable[[], None] = lambda: None,
 ) -> tuple[int, str] | None:
     """Run the job to its verdict, or to None if a signal comes first."""
+    remind_at = None
     while not signals.received:
         exits = replicas.poll(supervisor.running())
         # Look after polling, so that an exit is judged by what the lighthouse knew by then.
@@ -120,6 +122,12 @@ def supervise(
                 supervisor.dismissed(attempt)
         if verdict := supervisor.verdict():
             return verdict
+        if supervisor.is_over():
+            remind_at = remind_at or time.monotonic() + _REMINDER_S
+            if time.monotonic() >= remind_at:
+                remind_at = math.inf
+                names = ", ".join(f"replica {a.replica}" for a in supervisor.running())
+                console.say(f"training has ended; waiting for {names} to exit")
         due = [] if signals.received else supervisor.due(time.time())
         save()  # first, so that no replica ever runs without a record of it
         for attempt in due:

@@ -21,13 +21,13 @@ def launch_of(job: str) -> str:
 
 
 def alive(status: Status) -> list[ReplicaStatus]:
-    return [r for r in status.replicas if r.state not in ("absent", "down", "left")]
+    return [r for r in status.replicas if r.state != "absent"]
 
 
 def of_job(status: Status, job: str) -> Sighting:
     living = [replica for replica in alive(status) if replica.job == job]
     return Sighting(
-        step=max((replica.step for replica in living), default=0),
+        step=max((r.step for r in (*living, *status.gone) if r.job == job), default=0),
         alive=len(living),
         up_to_date=sum(replica.up_to_date for replica in living),
         finished=job in status.finished_jobs,

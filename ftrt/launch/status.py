@@ -29,15 +29,21 @@ def run(args: argparse.Namespace) -> int:
 def _lines(address: str, status: Status) -> list[str]:
     replicas = console.count(len(sightings.alive(status)), "replica")
     lines = [f"Lighthouse {address}: step {status.step}, {replicas} alive"]
+    if status.committed_share is not None:
+        lines.append(
+            f"{status.steps_per_second:.3g} steps a second; {status.committed_share:.1%} of the "
+            f"time went into committed steps, and {status.lost_s:.1f} s did not"
+        )
     if status.waiting_for:
-        lines.append(f"Waiting for {status.waiting_for}")
+        waited = f" ({status.waited_s:.0f} s so far)" if status.waited_s >= 1 else ""
+        lines.append(f"Waiting for {status.waiting_for}{waited}")
     if status.finished_jobs:
         lines.append(f"Finished: {', '.join(status.finished_jobs[-_EVENTS_SHOWN:])}")
-    if status.replicas:
+    if known := status.replicas + status.gone:
         rows = [("REPLICA", "STATE", "STEP", "HEARD", "JOB")]
         rows += [
             (r.replica_id, r.state, str(r.step), f"{r.last_heartbeat_s:.1f} s ago", r.job)
-            for r in status.replicas
+            for r in known
         ]
         cells = [list(map(console.printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -85,7 +85,12 @@ def test_the_demo_runs_diloco_in_fp8_on_a_users_text(ftrt, tmp_path):
     ("replicas", "reference", "code"),
     [([1, 1, 1], 1, 0), ([1, 1, 1 + 1e-15], 1, 1), ([1, 1, 1], 1 + 1e-8, 1), ([np.nan] * 3, 1, 1)],
 )
-def test_the_demo_fails_if_weights_differ(monkeypatch, tmp_path, replicas, reference, code):
+def test_the_demo_fails_if_weights_differ(processes, tmp_path, replicas, reference, code):
+    env = {"XDG_RUNTIME_DIR": tmp_path}
+    assert processes.start(demo_that_ends_with, replicas, reference, env=env).result() == code
+
+
+def demo_that_ends_with(replicas, reference):
     def pretend_to_train(plan, story, address):
         for index, weight in enumerate(replicas if plan.replicas > 1 else [reference]):
             np.save(plan.weights_file(index), [0.5, weight])
@@ -93,7 +98,5 @@ def test_the_demo_fails_if_weights_differ(monkeypatch, tmp_path, replicas, refer
                 story.hear(index, 0, 1, b'{"step":%d,"loss":1,"participants":3,"time":0}' % step)
         return 0
 
-    monkeypatch.setattr(demo, "_train", pretend_to_train)
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    monkeypatch.setenv("FTRT_SECRET", "known")
-    assert main(["demo"]) == code
+    demo._train = pretend_to_train
+    return main(["demo"])
