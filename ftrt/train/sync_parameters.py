@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ftrt.errors import ConfigError
-from ftrt.train.fsdp import reshard
+from ftrt.train import fsdp_internals
 
 
 def held_by(optimizer: Optimizer) -> list[Tensor]:
@@ -23,7 +23,9 @@ def require_plain_optimizer(name: str, optimizer: object) -> None:
 class SyncedParameters:
     def __init__(self, modules: Sequence[nn.Module], optimizer: Optimizer) -> None:
         """Frozen parameters are left out. A tied one belongs to the first module that has it."""
-        self.optimizer, self._modules = optimizer, modules
+        self.optimizer = optimizer
+        sharded = (part for module in modules for part in fsdp_internals.sharded_modules(module))
+        self._fsdp_groups = fsdp_internals.groups_of(*sharded)
         self.reshard()
         self.by_module: list[list[nn.Parameter]] = []
         self.names: dict[int, str] = {}
@@ -47,8 +49,7 @@ class SyncedParameters:
             )
 
     def reshard(self) -> None:
-        for module in self._modules:
-            reshard(module)
+        fsdp_internals.reshard(self._fsdp_groups)
 
     def require_unchanged(self) -> None:
         if (stray := self._stray()) is not None:

@@ -1,4 +1,4 @@
-"""A small job for LocalSGD and DiLoCo, and the papers' algorithms in one process to compare with."""
+"""A small job for LocalSGD and DiLoCo, and the papers' algorithms in one process."""
 
 import copy
 from dataclasses import dataclass, field
