@@ -10,7 +10,9 @@ import threading
 import traceback
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "pytest", "ftrt.train.manager", "ftrt.coord"]
+)
 _parent = None
 
 
