@@ -8,7 +8,7 @@ from typing import Any
 
 from ftrt.ckpt import tree
 from ftrt.ckpt.codec import UnsupportedState
-from ftrt.coord.messages import Answer, Export, Receive, Roster, Send, Train
+from ftrt.coord.messages import Answer, Export, Receive, Roster, Send
 from ftrt.train.registry import Registry, StateMismatch
 from ftrt.train.replica import Replica, describe
 
@@ -29,7 +29,7 @@ class Healer:
             while True:
                 ask()
                 answer = self._replica.await_answer(deadline)
-                if isinstance(answer, Train):
+                if self._replica.rank.step_begins:
                     return
                 self._act(answer)
         except StateMismatch as error:
