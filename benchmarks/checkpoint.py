@@ -2,6 +2,7 @@
 
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def run(quick: bool = False) -> list[Row]:
     import ftrt
 
     torch.set_num_threads(1)
-    mib, samples = (128, 2) if quick else (1024, 6)
+    mib, samples = (128, 2) if quick else (1024, 5)
     state = {str(i): torch.ones(4 << 20) for i in range(mib // 16)}
     resident = [tensor.clone() for tensor in state.values()]
     pauses, clones, copies, writes = [], [], [], []
@@ -41,6 +42,8 @@ def run(quick: bool = False) -> list[Row]:
             for _ in range(samples):
                 while manager.current_step() % EVERY:
                     step()
+                while any(thread.name == "ftrt-disk" for thread in threading.enumerate()):
+                    time.sleep(0.005)  # as the steps between real checkpoints would take
                 clones.append(timed(lambda: [tensor.clone() for tensor in state.values()]))
                 copies.append(
                     timed(lambda: list(map(torch.Tensor.copy_, resident, state.values())))
@@ -51,8 +54,6 @@ def run(quick: bool = False) -> list[Row]:
                 while not written.exists():
                     time.sleep(0.005)
                 writes.append(time.perf_counter() - start)
-                while len(list(Path(directory).iterdir())) > 2:  # the old one is being removed
-                    time.sleep(0.005)
         with ftrt.Manager(ftrt.ProcessGroupGloo(), state.update, lambda: state) as manager:
             ftrt.Checkpointer(manager, directory, EVERY)
             resume = timed(manager.start_quorum)

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import harness
 from benchmarks.harness import Row
-from benchmarks.transports import Worker, answer
+from benchmarks.transports import Worker, answer, warm_memory
 
 EXTRA_MEMORY_TARGET_MIB = 128
 
@@ -131,6 +131,8 @@ def measure(library: str, mib: int, survivors: int, samples: int) -> Heal:
             with start("joiner", "restarted") as joining:
                 joining.hear()
                 await_size(survivors)
+                warm_memory(2 * min(mib, 1024))
+                await_size(survivors)  # a pause is counted from here
                 joining.say("go")
                 pauses, extras = zip(*await_size(survivors + 1), strict=True)
                 heals.append(Heal(max(pauses), max(extras), joining.hear()))

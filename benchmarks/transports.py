@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import mmap
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,15 @@ CASES = {
     "pg": "`PGTransport` on Gloo",
     "pg_in_place": "`PGTransport` on Gloo, with `state_dict`",
 }
+
+
+def warm_memory(mib: int) -> None:
+    """Touch and free memory, so that whoever allocates next pays only the kernel's price.
+
+    A virtual machine may hand free pages back to its host, and they are then many times slower.
+    """
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    mmap.mmap(-1, mib << 20, flags).close()
 
 
 def worker(library: str, rank: int, port: int, mib: int) -> None:
@@ -117,6 +127,8 @@ def run(quick: bool = False) -> list[Row]:
         }
 
         def transfer(library: str, case: str) -> float:
+            if case != "pg_in_place":
+                warm_memory(2 * mib)
             for process in pairs[library]:
                 process.say(case)
             return [process.hear() for process in pairs[library]][1]

@@ -17,7 +17,6 @@ import torch
 from ftrt.ckpt.manifest import DTYPES, Blob
 
 FRAME_BYTES = 4 << 20
-_PACKED_BELOW_BYTES = 128 << 10
 _HUGE_FROM_BYTES = 4 << 20
 _ALIGNMENT = 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,17 +39,17 @@ class Frame:
     size_bytes: int = 0
 
 
-def plan(blobs: Sequence[Blob]) -> list[Frame]:
-    frames = []
+def plan(blobs: Sequence[Blob], frame_bytes: int = FRAME_BYTES) -> list[Frame]:
+    frames, packed_below = [], frame_bytes // 32
     packed: Frame | None = None
     for index, blob in enumerate(blobs):
         count, itemsize = math.prod(blob.shape), DTYPES[blob.dtype].itemsize
-        if count * itemsize >= _PACKED_BELOW_BYTES:
-            for start in range(0, count, FRAME_BYTES // itemsize):
-                stop = min(start + FRAME_BYTES // itemsize, count)
+        if count * itemsize >= packed_below:
+            for start in range(0, count, frame_bytes // itemsize):
+                stop = min(start + frame_bytes // itemsize, count)
                 frames.append(Frame([Piece(index, start, stop, 0)], (stop - start) * itemsize))
         elif count:
-            if packed is None or packed.size_bytes > FRAME_BYTES - _PACKED_BELOW_BYTES:
+            if packed is None or packed.size_bytes > frame_bytes - packed_below:
                 frames.append(packed := Frame())
             offset = packed.size_bytes + -packed.size_bytes % _ALIGNMENT
             packed.pieces.append(Piece(index, 0, count, offset))
@@ -94,7 +93,7 @@ class Stage:
     def space(self, frame: Frame) -> torch.Tensor:
         """Where to put the frame's bytes before calling `scatter`."""
         direct = self._in_place(frame)
-        return self._staging()[: frame.size_bytes] if direct is None else direct
+        return self._staging(frame) if direct is None else direct
 
     def scatter(self, frame: Frame) -> None:
         if self._in_place(frame) is None:
@@ -111,19 +110,19 @@ class Stage:
         first = int(tensor.storage_offset()) + start
         return tensor.as_strided((stop - start,), (1,), first).view(torch.uint8)
 
-    def _staging(self) -> torch.Tensor:
-        if self._buffer is None:
+    def _staging(self, frame: Frame) -> torch.Tensor:
+        if self._buffer is None or len(self._buffer) < frame.size_bytes:
             pin = self._device == CPU and not all(tensor.is_cpu for tensor in self._tensors)
-            self._buffer = torch.zeros(
-                FRAME_BYTES, dtype=torch.uint8, device=self._device, pin_memory=pin
-            )
-        return self._buffer
+            size = 1 << (frame.size_bytes - 1).bit_length()
+            self._buffer = torch.zeros(size, dtype=torch.uint8, device=self._device, pin_memory=pin)
+        return self._buffer[: frame.size_bytes]
 
     def _pairs(self, frame: Frame) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Views of the tensors, each with its place in the buffer."""
+        buffer = self._staging(frame)
         for blob, start, stop, offset in frame.pieces:
             for block in _blocks(as_integers(self._tensors[blob]), start, stop):
-                staged = self._staging()[offset : offset + block.nbytes]
+                staged = buffer[offset : offset + block.nbytes]
                 yield block, staged.view(block.dtype).view(block.shape)
                 offset += block.nbytes
 

@@ -23,7 +23,8 @@ from ftrt.ckpt.manifest import BadStream
 from ftrt.ckpt.transport import CheckpointTransport, Progress, T, seconds
 
 _TAG = 0x5747
-_FRAMES_IN_FLIGHT = 4
+_FRAME_BYTES = 16 << 20  # with 4 MiB, Gloo on two x86 cores took a third longer
+_FRAMES_IN_FLIGHT = 2
 _PREAMBLE, _TRAILER = 0x66747274_00000001, 0x66747274_FFFFFFFF
 
 
@@ -191,7 +192,7 @@ class _Link:
 def _send_frames(link: _Link, ranks: list[int], encoded: codec.Encoded) -> None:
     stages = [frames.Stage(encoded.tensors, link.device) for _ in range(_FRAMES_IN_FLIGHT)]
     flying: deque[list[Any]] = deque()
-    for index, frame in enumerate(frames.plan(encoded.blobs)):
+    for index, frame in enumerate(frames.plan(encoded.blobs, _FRAME_BYTES)):
         if len(flying) == len(stages):
             link.wait(flying.popleft())
         flying.append(link.send(ranks, stages[index % len(stages)].gather(frame)))
@@ -214,7 +215,7 @@ def _recv_frames(link: _Link, rank: int, decoder: Decoder, progress: Progress) -
         progress.add(frame.size_bytes)
 
     progress.begin()
-    for index, frame in enumerate(frames.plan(decoder.blobs)):
+    for index, frame in enumerate(frames.plan(decoder.blobs, _FRAME_BYTES)):
         if len(flying) == len(stages):
             land()
         stage = stages[index % len(stages)]

@@ -8,7 +8,8 @@ import signal
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ftrt.ckpt import codec, shard
@@ -109,9 +110,27 @@ class Checkpointer:
         return True
 
     def _between_steps(self) -> None:
+        was_writer = self._covered is not None
         if self._snapshot_if_due():
-            self._writer = threading.Thread(target=self._write, name="ftrt-disk", daemon=True)
-            self._writer.start()
+            self._in_background(self._write)
+        elif self._covered is not None and not was_writer:
+            with suppress(Exception), self._exported() as state:  # the checkpoint reports it
+                self._in_background(lambda: self._reserve(state))
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        earlier = self._writer
+
+        def run() -> None:
+            if earlier is not None:
+                earlier.join()
+            work()
+
+        self._writer = threading.Thread(target=run, name="ftrt-disk", daemon=True)
+        self._writer.start()
+
+    def _reserve(self, state: codec.Encoded) -> None:
+        with suppress(RuntimeError):
+            self._snapshot = shard.reserve(state)
 
     def _at_clean_exit(self) -> None:
         """No step follows the last. It is written in `_close`, when nobody waits for us."""
@@ -132,8 +151,6 @@ class Checkpointer:
         if last.contributor != 0:
             self._covered = self._snapshot = None
             return False
-        if step < self._every:
-            return False
         if self._covered is None or self._covered > step:
             self._covered = self._ranks.gather(self._newest_on_disk(step))[0]
         if step // self._every == self._covered // self._every:
@@ -141,7 +158,8 @@ class Checkpointer:
         self._covered = step
         self._await_writer(step)
         try:
-            self._snapshot = self._copy_state()
+            with self._exported() as state:
+                self._snapshot = shard.snapshot(state, self._snapshot)
         except Exception as error:
             self._report_failure(step, error)
             return False
@@ -168,12 +186,13 @@ class Checkpointer:
             )
         self._writer.join()
 
-    def _copy_state(self) -> codec.Encoded:
+    @contextmanager
+    def _exported(self) -> Iterator[codec.Encoded]:
         registry = self._manager._registry
         registry.begin_read(self._settings.timeout_s)
         try:
             state = {"manager": self._manager.state_dict(), "user": registry.save()}
-            return shard.snapshot(codec.encode(state, self._allow_pickle), self._snapshot)
+            yield codec.encode(state, self._allow_pickle)
         finally:
             registry.end_read()
 

@@ -71,7 +71,7 @@ def awkward_tensors(seed):
     torch.manual_seed(seed)
     tied = torch.randn(40, 40)
     return {
-        "large": torch.randn(9 * MIB // 4 + 3),
+        "large": torch.randn(17 * MIB // 4 + 3),
         "transposed": torch.randn(7, 411, 503).permute(2, 0, 1),
         "sliced": torch.randn(30, 30)[3::2, 1::3],
         "channels_last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from torch.optim import lr_scheduler as lr
 
-from ftrt.ckpt import HTTPTransport, frames
+from ftrt.ckpt import HTTPTransport, frames, tree
 from ftrt.ckpt.codec import UnsupportedState
 from tests.ckpt.states import LONG, assert_same
 
@@ -64,7 +64,7 @@ def test_any_tree_round_trips(move, state):
 
 @settings(max_examples=60)
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.randoms(use_true_random=True))
-def test_any_strides_on_either_side_across_frames(move, shape, rng):
+def test_any_strides_on_either_side_across_frames(shape, rng):
     def strided():
         order = rng.sample(range(len(shape)), len(shape))
         step = rng.randint(1, 2)
@@ -73,10 +73,10 @@ def test_any_strides_on_either_side_across_frames(move, shape, rng):
         return base.permute([order.index(dim) for dim in range(len(shape))])
 
     state, own = [strided(), strided()], [strided(), strided()]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frames, "FRAME_BYTES", 112)
-        patch.setattr(frames, "_PACKED_BELOW_BYTES", 32)
-        move(state, own)
+    source, target = frames.Stage(state), frames.Stage(own)
+    for frame in frames.plan([tree.blob_of(tensor) for tensor in state], rng.choice([112, 1024])):
+        target.space(frame).copy_(source.gather(frame))
+        target.scatter(frame)
     assert_same(own, state)
 
 

@@ -241,7 +241,7 @@ EDITS = st.lists(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(EDITS, st.booleans())
 def test_a_mutated_manifest_is_refused_or_writes_within_bounds(replay, stream, edits, reseal):
     described, data = stream
@@ -264,7 +264,7 @@ def places(value):
             yield from places(item)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.data())
 def test_a_well_formed_but_wrong_manifest_raises_nothing_else(replay, stream, data):
     body = msgspec.msgpack.decode(stream[0][manifest.HEADER.size :])

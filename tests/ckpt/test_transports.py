@@ -143,7 +143,8 @@ def test_progress_starts_before_the_first_write_and_is_for_one_receive(rig):
     for step in (1, 2):
         rig.send(donor, large(step, 20), step)
         assert_same(rig.recv(joiner, donor, step).result(), large(step, 20))
-    assert seen == [(0, False)] + [(n * MIB, n * MIB) for n in (4, 8, 12, 16, 20)]
+    expected = (16, 20) if rig.kind == "pg" else (4, 8, 12, 16, 20)
+    assert seen == [(0, False)] + [(n * MIB, n * MIB) for n in expected]
     assert_same(own, large(1, 20))
 
 
@@ -176,7 +177,7 @@ def test_a_transfer_may_outlast_the_timeout(rig):
     timeout = timedelta(seconds=1)
     donor, joiner = rig.connect(timeout=timeout)
     state = large(1)
-    joiner.prepare_receive(None, lambda _: time.sleep(0.07))
+    joiner.prepare_receive(None, lambda _: time.sleep(0.24 if rig.kind == "pg" else 0.07))
     sent = rig.pool.submit(donor.send_checkpoint, [1], 1, state, timeout)
     assert_same(rig.recv(joiner, donor, timeout=timeout).result(), state)
     sent.result()
@@ -328,3 +329,9 @@ def test_dtensors_move_rank_to_rank(processes):
             " [2] there, but float32 [4, 2] of a DTensor [4, 4] placed [Shard(1)] on a mesh of"
             " shape [2] here"
         ]
+
+
+def test_many_small_tensors_of_mixed_dtypes(rig):
+    dtypes = (torch.uint8, torch.float64, torch.bfloat16)
+    state = [torch.full((15_001 + i,), i % 100, dtype=dtypes[i % 3]) for i in range(400)]
+    assert_same(rig.move(state), state)
