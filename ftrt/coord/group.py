@@ -1,8 +1,5 @@
 """The manager server as a pure state machine: it speaks for the ranks of one replica."""
 
-from collections.abc import Iterable
-from typing import get_args
-
 from msgspec.structs import replace
 
 from ftrt.coord.messages import (
@@ -12,7 +9,6 @@ from ftrt.coord.messages import (
     Export,
     Fail,
     Fault,
-    FaultKind,
     Finished,
     FromRank,
     FromReplica,
@@ -35,7 +31,8 @@ from ftrt.coord.messages import (
     Waiting,
     Withdraw,
 )
-from ftrt.coord.version import Version, digest
+from ftrt.coord.turns import merge, most_telling, roster_id_of
+from ftrt.coord.version import Version
 
 LIGHTHOUSE = -1
 """The destination that is not a rank."""
@@ -43,38 +40,6 @@ RETURN_S = 2.0
 """A rank whose connection closed is dead unless it is back by then, as after a thaw."""
 
 Outgoing = list[tuple[int, FromReplica | ToRank]]
-
-
-def most_telling(faults: Iterable[Fault | None]) -> Fault | None:
-    kinds = get_args(FaultKind)
-    return min(filter(None, faults), key=lambda fault: kinds.index(fault.kind), default=None)
-
-
-def merge(asks: list[Ask]) -> Ask:
-    """One ask for all ranks. If they hold different versions, the replica is invalid."""
-    first = asks[0]
-    if len(asks) == 1:
-        return first
-    agree = all(
-        a.version and first.version and a.version.identity == first.version.identity for a in asks
-    )
-    fingerprints = [ask.fingerprint for ask in asks]
-    exported = all(ask.exported for ask in asks)
-    return Ask(
-        turn=first.turn,
-        version=first.version if agree else None,
-        can_move=all(ask.can_move for ask in asks),
-        intact=agree and all(ask.intact for ask in asks),
-        sure=all(ask.sure for ask in asks),
-        shrink_only=any(ask.shrink_only for ask in asks),
-        exported=exported,
-        metadata=tuple(ask.metadata[0] for ask in asks) if exported else (),
-        fingerprint=None if None in fingerprints else digest(*fingerprints),
-        heals=max(ask.heals for ask in asks),
-        healed_step=max(ask.healed_step for ask in asks),
-        fault=most_telling(ask.fault for ask in asks),
-        waited_s=max(ask.waited_s for ask in asks),
-    )
 
 
 class Group:
@@ -101,6 +66,7 @@ class Group:
         self._answer: Answer | None = None
         self._votes: dict[int, Vote] = {}
         self._fault: Fault | None = None
+        self._last_aborted = ""
         self._verdict = Verdict(0, None)
         self._passes = 0
         """How many steps the furthest rank has begun."""
@@ -217,11 +183,10 @@ class Group:
 
     def _join(self, rank: int, join: Join) -> None:
         self._joins[rank] = join
-        if self._ended is not None:
-            self._outbox.append((rank, self._ended))
-        elif rank in self._lost:
+        if rank in self._lost:
             del self._lost[rank]
             self._introduce()
+        self._announce_end()
 
     def _leave(self, rank: int, leave: Leave) -> None:
         if self._left:
@@ -248,9 +213,15 @@ class Group:
             cause = reason.reason if isinstance(reason, Refusal) else "the job has finished"
             if self._awaits_verdict():
                 self._void_turn(cause)
-            self._to_ranks(reason)
+            self._announce_end()
         if self._left and isinstance(reason, Finished):
             self._release()
+
+    def _announce_end(self) -> None:
+        # Rank 0 exits on hearing it, and a rank that has yet to join would take that for a crash.
+        too_early = isinstance(self._ended, Finished) and len(self._joins) < self._world_size
+        if self._ended is not None and not too_early:
+            self._to_ranks(self._ended)
 
     def _open_turn(self, turn: int) -> None:
         if turn > self._turn:
@@ -380,11 +351,7 @@ class Group:
             self._fault = fault
         if in_quorum:
             self._intact = False
-        if in_turn or in_quorum:
+        # Also after the turn: one rank of a donor may ask again while another still sends.
+        if in_turn or in_quorum or roster_id != self._last_aborted:
+            self._last_aborted = roster_id
             self._to_ranks(Abort(roster_id, fault.cause))
-
-
-def roster_id_of(answer: Answer | None) -> str | None:
-    if isinstance(answer, Train):
-        return answer.quorum_id
-    return answer.roster.id if isinstance(answer, Send | Receive) else None

@@ -6,7 +6,6 @@ whether to block, what to vote and which version results are all decided here.
 
 from msgspec.structs import replace
 
-from ftrt.coord.group import most_telling, roster_id_of
 from ftrt.coord.messages import (
     Abort,
     Answer,
@@ -32,6 +31,7 @@ from ftrt.coord.messages import (
     Waiting,
     Withdraw,
 )
+from ftrt.coord.turns import most_telling, roster_id_of
 from ftrt.coord.version import Version
 
 DEFAULT_MAX_RETRIES = 8

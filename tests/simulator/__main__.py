@@ -23,13 +23,13 @@ def run_batch(seeds):
     return totals, reached, failures, time.process_time() - began
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
     parser.add_argument("--schedules", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first schedule")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run them in")
     parser.add_argument("--replay", type=int, metavar="SEED", help="print one schedule's trace")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.schedules < 1 or options.jobs < 1:
         parser.error("--schedules and --jobs must be at least 1")
     if options.replay is not None:

@@ -17,6 +17,7 @@ def random_shape(rng):
         audit_every=rng.choice((0, 0, 1, 2)),
         peers_notice=rng.random() < 0.5,
         sharded=rng.random() < 0.5,
+        heals_use_group=rng.random() < 0.3,
         odd_steps=rng.random() < 0.3,
     )
 

@@ -146,6 +146,8 @@ class Truth:
         self._rosters = {}
         self._attempts = {}
         self._formed = {}
+        self._forked = False
+        """A majority lost its state, so a second history could begin and the first come back."""
         self._established = (-1, 0), None, []
         """When a whole quorum last reduced, over which weights, and its replicas."""
 
@@ -174,9 +176,9 @@ class Truth:
             return  # a latecomer to a reduction that the others have given up
         shape = self._world.shape
         if 2 * shape.min_replicas > shape.replicas and members and not weights.follows(last):
-            lost = any(replica.lost_state for replica in members)
+            self._forked = self._forked or any(replica.lost_state for replica in members)
             newcomers = 0 < weights.origin < last.origin
-            require(lost or newcomers, f"7: one history, but {last} and then {weights}")
+            require(self._forked or newcomers, f"7: one history, but {last} and then {weights}")
         self._established = when, weights, [process.replica for process in entries]
 
     def commits(self, process, turn):
@@ -185,8 +187,9 @@ class Truth:
 
     def ends(self, process, reason):
         replica = process.replica
+        hopeless = self._world.seconds_apart > 24 and "giving up" in reason.reason
         seems_dead = replica.link_closed and "died" in reason.reason
         require(
-            replica.has_excuse or seems_dead,
+            replica.has_excuse or seems_dead or hopeless,
             f"6: {process} ended through no fault of its own: {reason}",
         )

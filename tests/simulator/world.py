@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ftrt.coord.job import Settings
 from ftrt.coord.lighthouse import Lighthouse
 from tests.simulator.network import HEARTBEAT_TIMEOUT_S, TICK_S, Connection
-from tests.simulator.process import Collectives, Replica
+from tests.simulator.training import Collectives, Replica
 from tests.simulator.truth import BrokenPromise, Truth, Weights, Witness, require
 
 JOIN_TIMEOUT_S = 3.0
@@ -27,6 +27,7 @@ class Shape:
     """A member's abort fails the others' collective, as in Gloo. In NCCL they wait on."""
     sharded: bool = False
     """A forward pass holds collectives between the ranks of a replica."""
+    heals_use_group: bool = False
     odd_steps: bool = False
     """Some steps overflow everywhere, and some have no reduction."""
 
@@ -73,6 +74,8 @@ class World:
     def __init__(self, shape, seed=0, trace=None):
         self.shape, self.rng, self.trace = shape, random.Random(seed), trace
         self.now = 0.0
+        self.seconds_apart = 0.0
+        """For how long some replica has been cut off from the others."""
         self.counts, self.events = Counter(), []
         self.truth = Truth(self)
         self.common_start = Weights("common")
@@ -158,6 +161,7 @@ class World:
 
     def tick(self):
         self.now += TICK_S
+        self.seconds_apart += TICK_S * any(replica.unreachable for replica in self.replicas)
         if not (self.lighthouse.dead or self.lighthouse.frozen):
             self.lighthouse.tick()
         for process in self.processes:

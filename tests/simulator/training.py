@@ -1,30 +1,23 @@
-"""One rank's process: the real machines, a model of their driver, and the training loop.
+"""A replica's processes, each running a model of the Manager's training loop.
 
 The training thread is a generator. It yields the condition that it waits for, or None.
 """
 
 import math
 
-from ftrt.coord.group import LIGHTHOUSE, RETURN_S, Group
 from ftrt.coord.messages import (
     Export,
     Fault,
     Finished,
-    Heartbeat,
-    Join,
-    Profile,
     Receive,
-    Refusal,
     Send,
     SitOut,
     Train,
 )
-from ftrt.coord.rank import Rank
+from tests.simulator.driver import TIMEOUT_S, Driver
 from tests.simulator.network import TICK_S
 from tests.simulator.truth import GARBAGE, Weights, require
 
-TIMEOUT_S = 4.0
-"""Of a collective, and of a transfer that makes no progress."""
 QUORUM_TIMEOUT_S = 8.0
 
 
@@ -64,119 +57,24 @@ class Collectives:
         self.size, self.broken, self.entries = size, False, {}
 
 
-class Process:
+class Process(Driver):
     def __init__(self, world, replica, index):
-        self.world, self.replica, self.index = world, replica, index
-        shape = world.shape
-        self.rank = Rank(Join(index, shape.ranks, replica.key, f"k{index}"), shape.init_sync)
+        super().__init__(world, replica, index)
         self.weights, self.damage = replica.start, 0
-        self.dead = self.frozen = self.cut = False
+        """`damage` is silent corruption: only an audit's fingerprint sees it."""
         self.stuck_until = 0.0
         self.mishap, self.chronic = None, False
-        self.connection = None
         self.commits = self.passes = 0
         self.blocked = True
-        self._progress = 0
         self._collectives, self._sequence = None, 0
         self._offer, self._fetched = None, set()
-        self._leader_dead_at = None
         self._until, self._deadline = None, math.inf
         self._thread = self._train()
-        self.group, self._followers = None, {}
-        if index == 0:
-            profile = Profile(replica.key, replica.name, replica.job, patience_s=TIMEOUT_S)
-            self.group = Group(profile, shape.ranks)
-            self.rank.connected()
-            self.pump()
-
-    def __repr__(self):
-        return f"{self.replica.key}/{self.index}"
-
-    # The driver.
-
-    def connected(self, connection):
-        self.connection = connection
-        if self.group is not None:
-            self._route(self.group.lighthouse_connected())
-        else:
-            self._leader_dead_at = None
-            self.rank.outbox.clear()
-            self.rank.connected()
-            self.pump()
-
-    def from_server(self, connection, message):
-        if self.group is not None:
-            self._route(self.group.from_lighthouse(message))
-        else:
-            self.rank.receive(message)
-        self.pump()
-
-    def server_lost(self, connection, silent):
-        self.connection = None
-        if self.group is not None:
-            self._route(self.group.lighthouse_lost())
-            return
-        self._leader_dead_at = None if silent else self.world.now + RETURN_S
-        self.replica.link_closed |= not silent
-        if self.rank.ended is None:
-            self.rank.disconnected()
-        else:
-            self.rank.released = True
-
-    def from_client(self, connection, message):
-        index = connection.client.index
-        current = self._followers.get(index)
-        if isinstance(message, Join) and current is not connection:
-            if refusal := self.group.refusal(message):
-                connection.down.send(refusal)
-                return
-            if current is not None:
-                self.client_lost(current, silent=False)
-            self._followers[index] = connection
-        if self._followers.get(index) is connection:
-            self._route(self.group.from_rank(index, message))
-
-    def client_lost(self, connection, silent):
-        index = connection.client.index
-        if self._followers.get(index) is connection:
-            del self._followers[index]
-            self.replica.link_closed |= not silent
-            self._route(self.group.rank_lost(index, silent, self.world.now))
-
-    def tick(self):
-        now = self.world.now
-        if self.group is not None:
-            self.group.from_rank(0, Heartbeat(progress=self._progress))
-            self._route(self.group.tick(now))
-        elif self._leader_dead_at is not None and now >= self._leader_dead_at:
-            self.rank.released = True
-            self.rank.receive(Refusal("rank 0 of this replica died"))
-        elif self._progress:
-            self.rank.outbox.append(Heartbeat(progress=self._progress))
-        self.pump()
 
     def pump(self):
-        rank = self.rank
-        while rank.outbox:
-            messages, rank.outbox = rank.outbox, []
-            for message in messages:
-                if self.group is not None:
-                    if self.world.trace is not None:
-                        self.world.log(f"{self} -> itself: {message}")
-                    self._route(self.group.from_rank(0, message))
-                elif self.connection is not None:
-                    self.connection.up.send(message)
-        if rank.fault is not None and isinstance(rank.answer, Train):
+        super().pump()
+        if self.rank.fault is not None and isinstance(self.rank.answer, Train):
             self._abort_collectives()
-
-    def _route(self, outgoing):
-        for destination, message in outgoing:
-            if destination == LIGHTHOUSE:
-                self.connection.up.send(message)
-            elif destination == 0:
-                self.rank.receive(message)
-            elif destination in self._followers:
-                self._followers[destination].down.send(message)
 
     def _abort_collectives(self):
         if self._collectives is not None:
@@ -283,6 +181,9 @@ class Process:
             if rank.step_begins or (isinstance(answer, SitOut) and not self.blocked):
                 break
             require(self.blocked, "2: state was to move during a forward pass")
+            if world.shape.heals_use_group and isinstance(answer, Send | Receive):
+                rank.group_replaced()
+                self._abort_collectives()
             if isinstance(answer, Export):
                 yield from self._export()
             elif isinstance(answer, Send):

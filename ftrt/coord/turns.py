@@ -1,0 +1,45 @@
+"""Pure helpers for what the ranks of a replica say and hear in one turn."""
+
+from collections.abc import Iterable
+from typing import get_args
+
+from ftrt.coord.messages import Answer, Ask, Fault, FaultKind, Receive, Send, Train
+from ftrt.coord.version import digest
+
+
+def most_telling(faults: Iterable[Fault | None]) -> Fault | None:
+    kinds = get_args(FaultKind)
+    return min(filter(None, faults), key=lambda fault: kinds.index(fault.kind), default=None)
+
+
+def merge(asks: list[Ask]) -> Ask:
+    """One ask for all ranks. If they hold different versions, the replica is invalid."""
+    first = asks[0]
+    if len(asks) == 1:
+        return first
+    agree = all(
+        a.version and first.version and a.version.identity == first.version.identity for a in asks
+    )
+    fingerprints = [ask.fingerprint for ask in asks]
+    exported = all(ask.exported for ask in asks)
+    return Ask(
+        turn=first.turn,
+        version=first.version if agree else None,
+        can_move=all(ask.can_move for ask in asks),
+        intact=agree and all(ask.intact for ask in asks),
+        sure=all(ask.sure for ask in asks),
+        shrink_only=any(ask.shrink_only for ask in asks),
+        exported=exported,
+        metadata=tuple(own for ask in asks for own in ask.metadata[:1]) if exported else (),
+        fingerprint=None if None in fingerprints else digest(*fingerprints),
+        heals=max(ask.heals for ask in asks),
+        healed_step=max(ask.healed_step for ask in asks),
+        fault=most_telling(ask.fault for ask in asks),
+        waited_s=max(ask.waited_s for ask in asks),
+    )
+
+
+def roster_id_of(answer: Answer | None) -> str | None:
+    if isinstance(answer, Train):
+        return answer.quorum_id
+    return answer.roster.id if isinstance(answer, Send | Receive) else None

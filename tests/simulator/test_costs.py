@@ -1,0 +1,145 @@
+"""What one fault costs a healthy job, wherever in a step it strikes. Time is simulated."""
+
+import pytest
+
+from tests.simulator.driver import TIMEOUT_S
+from tests.simulator.network import HEARTBEAT_TIMEOUT_S, TICK_S
+from tests.simulator.world import Shape, World
+
+SEEDS = range(16)
+A_FEW_STEPS_S = TICK_S
+
+
+@pytest.fixture(params=[1, 2], ids=["1 rank", "2 ranks"])
+def jobs(request):
+    """Healthy jobs of three replicas, each stopped at another point of a step."""
+
+    def build(**shape):
+        for seed in SEEDS:
+            world = World(Shape(3, request.param, peers_notice=False, **shape), seed)
+            world.recover()
+            for _ in range(world.rng.randrange(40)):
+                world.move()
+            world.events.clear()
+            yield world
+
+    return build
+
+
+def kinds(world):
+    return [event.kind for event in world.events]
+
+
+def test_a_crash_costs_no_timeout(jobs):
+    for world in jobs():
+        victim, *survivors = world.replicas
+        world.rng.choice(victim.ranks).die()
+        world.train(3, survivors, within_s=A_FEW_STEPS_S)
+
+
+def test_a_freeze_costs_one_heartbeat_timeout_and_the_replica_heals_when_it_wakes(jobs):
+    for world in jobs():
+        victim, *survivors = world.replicas
+        world.rng.choice(victim.ranks).frozen = True
+        world.train(3, survivors, within_s=HEARTBEAT_TIMEOUT_S + TICK_S + A_FEW_STEPS_S)
+        world.recover()
+        assert world.replicas[0] is victim
+
+
+def test_a_stuck_thread_costs_one_timeout_and_not_the_sum_of_two(jobs):
+    for world in jobs():
+        victim, *survivors = world.replicas
+        world.rng.choice(victim.ranks).stuck_until = float("inf")
+        world.train(3, survivors, within_s=TIMEOUT_S + TICK_S + A_FEW_STEPS_S)
+
+
+def test_a_dead_lighthouse_costs_nothing_and_its_successor_picks_the_job_up(jobs):
+    for world in jobs():
+        world.kill_lighthouse()
+        world.train(3, within_s=A_FEW_STEPS_S)
+        world.restart_lighthouse()
+        world.recover()
+        assert world.counts["dropped steps"] == 0
+        assert set(kinds(world)) == {"join", "quorum"}
+
+
+def test_a_frozen_lighthouse_costs_one_heartbeat_timeout(jobs):
+    for world in jobs():
+        world.lighthouse.frozen = True
+        world.train(3, within_s=HEARTBEAT_TIMEOUT_S + TICK_S + A_FEW_STEPS_S)
+        world.recover()
+        assert world.counts["dropped steps"] <= len(world.processes)
+        assert not {"death", "heal", "late"} & set(kinds(world))
+
+
+def test_a_restarted_lighthouse_does_not_wait_for_a_member_that_cannot_reach_it(jobs):
+    for world in jobs():
+        world.kill_lighthouse()
+        world.train(1)
+        world.replicas[0].ranks[0].cut = True
+        world.restart_lighthouse()
+        world.dial()
+        world.train(3, within_s=A_FEW_STEPS_S)
+
+
+def test_a_clean_leave_drops_no_step(jobs):
+    for world in jobs():
+        leaver, *others = world.replicas
+        leaver.stop_at = leaver.ranks[0].weights.step + 2
+        world.train(5, others, within_s=2 * TICK_S)
+        assert world.counts["dropped steps"] == 0
+        assert not {"death", "failure", "finished"} & set(kinds(world))
+
+
+def test_a_join_drops_no_step(jobs):
+    for world in jobs():
+        world.kill(world.replicas[0])
+        world.train(2, world.replicas[1:])
+        dropped = world.counts["dropped steps"]
+        world.start(0)
+        world.train(2, within_s=2 * TICK_S)
+        assert world.counts["dropped steps"] == dropped
+
+
+def test_a_heal_that_outlasts_every_timeout_takes_one_transfer(jobs):
+    for world in jobs():
+        for process in world.start(0).ranks:
+            process.mishap = "slow transfer"
+        assert world.train(2) > TIMEOUT_S
+        assert [e.replica for e in world.events if e.kind == "heal"].count("r0") == 1
+
+
+def test_a_finished_job_turns_latecomers_away_and_a_new_job_starts(jobs):
+    for world in jobs():
+        last = world.replicas[0].ranks[0].weights.step + 3
+        for replica in world.replicas:
+            replica.stop_at = last
+        world.run_until(lambda w=world: not w.processes, 2 * TICK_S, "all leave at once")
+        assert {p.weights.step for replica in world.replicas for p in replica.ranks} == {last}
+        late = world.start(0)
+        world.run_until(lambda w=world: not w.processes, 2 * TICK_S, "the latecomer ends")
+        assert late.finished
+        assert late.ranks[0].commits == 0
+        world.recover()
+        assert "regress" not in kinds(world)
+
+
+@pytest.mark.parametrize("mishap", ["error", "collective", "transfer"])
+def test_a_replica_that_always_fails_ends_and_the_others_train_on(jobs, mishap):
+    world = next(jobs())
+    sick, *others = world.start(0), *world.replicas[1:]
+    sick.has_excuse, sick.ranks[-1].mishap, sick.ranks[-1].chronic = True, mishap, True
+    world.run_until(lambda: not sick.alive, 30, "it gives up")
+    assert any("giving up" in getattr(p.rank.ended, "reason", "") for p in sick.ranks)
+    assert others[0].ranks[0].commits > 50
+    world.train(2, others)
+
+
+def test_an_audit_heals_the_damaged_replica_from_the_others(jobs):
+    for world in jobs(audit_every=2):
+        world.train(4)  # past the audits that a healed replica has no vote in
+        damaged = world.rng.choice(world.processes)
+        damaged.damage = 1
+        world.recover()
+        assert [process.damage for process in world.processes] == [0] * len(world.processes)
+        assert [e.replica for e in world.events if e.kind == "audit"] == [damaged.replica.name]
