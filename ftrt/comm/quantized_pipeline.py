@@ -2,23 +2,24 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from ftrt import kernels
 from ftrt.comm.group import ProcessGroup
 from ftrt.comm.work import Work
+from ftrt.comm.wrappers import ProcessGroupWrapper
 from ftrt.kernels.format import TILE_BLOCKS, TILE_BYTES, TILE_CODES, Piece, blocks_in
 
 # Ranks must cut alike, so none of these may depend on the device.
-# Gloo's "ready to receive" queues behind its own payload, so a slow link idles one way for about a
-# chunk. At 64 MiB, 4 chunks lose up to 25% at 1 Gbit/s and 12 lose 5%; 32 lose 40% on loopback.
-_CHUNKS = 12
+# At 64 MiB, 4 chunks overlap too little at 1 Gbit/s, and 16 take half as long again on loopback.
+_CHUNKS = 6
 _MIN_MESSAGE_TILES = 128
 _MAX_CHUNK_VALUES = 1 << 25
+_TAG = 0x7FFFFE08
 
 Run = list[Piece]
 
@@ -29,11 +30,11 @@ _buffers: weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, Tensor]] = 
 
 
 def chunk_tiles(share_tiles: int, world_size: int) -> list[int]:
-    """The tiles that a rank's share has in each chunk, largest first."""
+    """The tiles that a rank's share has in each chunk."""
     values = share_tiles * world_size * TILE_CODES
     count = max(min(share_tiles // _MIN_MESSAGE_TILES, _CHUNKS), -(-values // _MAX_CHUNK_VALUES), 1)
     count = min(count, share_tiles)
-    return [(share_tiles + index) // count for index in reversed(range(count))]
+    return [(share_tiles + index) // count for index in range(count)]
 
 
 class Pipeline:
@@ -53,10 +54,9 @@ class Pipeline:
         self._others = [[p for run in runs for p in run] for runs in zip(*others, strict=True)]
         self._peers = len(others)
         self._tiles = [blocks_in(run) // TILE_BLOCKS for run in self._own]
-        self._options = c10d.AllToAllOptions()
-        if hasattr(opts, "timeout"):
-            self._options.timeout = opts.timeout
-        self._in_flight: dict[int, Work] = {}
+        self._is_gloo_pair = self._peers == 1 and _is_gloo(group)
+        self._timeout_seconds = max(getattr(opts, "timeout", timedelta()).total_seconds(), 0)
+        self._in_flight: dict[int, list[Work]] = {}
         self._slots = torch.empty(0)
 
     def allreduce(self) -> None:
@@ -84,7 +84,9 @@ class Pipeline:
         if not chunks:
             return
         device = self._own[0][0].values.device
-        shape = torch.Size((min(len(stages), chunks), 2, self._peers * self._tiles[0] * TILE_BYTES))
+        shape = torch.Size(
+            (min(len(stages), chunks), 2, self._peers * max(self._tiles) * TILE_BYTES)
+        )
         buffers = _buffers.setdefault(self._group, {})
         buffer = buffers.pop(device, None)
         if buffer is None or len(buffer) < shape.numel():
@@ -112,15 +114,27 @@ class Pipeline:
         return reduced
 
     def _exchange(self, chunk: int) -> None:
-        outgoing, incoming = self._slot(chunk)
-        splits = [self._tiles[chunk] * TILE_BYTES] * self._peers
-        splits.insert(self._group.rank(), 0)
-        self._in_flight[chunk] = self._group.alltoall_base(
-            incoming.view(-1), outgoing.view(-1), splits, splits, self._options
-        )
+        outgoing, incoming = (buffer.view(-1) for buffer in self._slot(chunk))
+        group, rank = self._group, self._group.rank()
+        if self._is_gloo_pair:
+            # Gloo's all-to-all sends first, so its "ready to receive" queues behind its payload and
+            # the link runs one way at a time. With more ranks, other connections fill the gaps.
+            works = [group.recv([incoming], 1 - rank, _TAG), group.send([outgoing], 1 - rank, _TAG)]
+        else:
+            splits = [self._tiles[chunk] * TILE_BYTES] * self._peers
+            splits.insert(rank, 0)
+            works = [group.alltoall_base(incoming, outgoing, splits, splits)]
+        self._in_flight[chunk] = works
 
     def _arrived(self, chunk: int) -> Tensor:
-        self._in_flight.pop(chunk).wait()
+        for work in self._in_flight.pop(chunk):
+            work.wait(self._timeout_seconds)
         if error := self._group.errored():  # some groups keep errors out of `wait`
             raise error
         return self._slot(chunk)[1]
+
+
+def _is_gloo(group: Any) -> bool:
+    while isinstance(group, ProcessGroupWrapper):
+        group = group.parent
+    return isinstance(group, ProcessGroup) and group.getBackendName().endswith("gloo")

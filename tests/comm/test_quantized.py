@@ -48,8 +48,8 @@ class Cluster:
         in_threads(len(groups), lambda r: groups[r].configure(address, str(r), r, len(groups)))
         return groups
 
-    def fresh(self, size, kind=ProcessGroupGloo):
-        return self.configure([kind() for _ in range(size)])
+    def fresh(self, size):
+        return self.configure([ProcessGroupGloo() for _ in range(size)])
 
     def shared(self, size):
         if size not in self._shared:
@@ -236,10 +236,16 @@ def test_it_ends_without_being_waited_for(cluster):
     assert works[1].get_future().wait()[0] is tensors[1]
 
 
-@pytest.mark.parametrize("kind", [ProcessGroupGloo, ProcessGroupBabyGloo])
-def test_order_among_other_collectives(cluster, kind):
-    """Rank 0 makes all of its calls before rank 1 makes any, and rank 1 waits for each."""
-    groups = cluster.fresh(2, kind)
+def wrapped_gloo():
+    return ErrorSwallowingProcessGroupWrapper(ProcessGroupGloo())
+
+
+@pytest.mark.parametrize(
+    "kinds", [[ProcessGroupGloo] * 3, [wrapped_gloo, ProcessGroupBabyGloo]], ids=["3", "mixed"]
+)
+def test_order_among_other_collectives(cluster, kinds):
+    """The others make all of their calls before rank 0 makes any, and rank 0 waits for each."""
+    groups = cluster.configure([kind() for kind in kinds])
     sizes = [5, LARGE, 3, 70, 3000, 9]
     ranks = [[torch.full((n,), index + 1.0) for index, n in enumerate(sizes)] for _ in groups]
 
@@ -248,18 +254,19 @@ def test_order_among_other_collectives(cluster, kind):
             return allreduce_quantized([ranks[rank][index]], ReduceOp.SUM, groups[rank])
         return groups[rank].allreduce([ranks[rank][index]], ReduceOp.SUM)
 
-    early = [start(0, index) for index in range(len(sizes))]
+    early = [start(rank, index) for rank in range(1, len(groups)) for index in range(len(sizes))]
     for index in range(len(sizes)):
-        start(1, index).wait()
+        start(0, index).wait()
     for work in reversed(early):
         work.wait()
     for tensors in ranks:
-        assert [tensor.unique().tolist() for tensor in tensors] == [[2], [4], [6], [8], [10], [12]]
+        assert all((t == len(groups) * (index + 1)).all() for index, t in enumerate(tensors))
 
 
 @pytest.mark.parametrize("ending", ["abort", "shutdown", "configure"])
-def test_ending_the_group_fails_all_that_is_queued(cluster, ending):
-    groups = cluster.fresh(2)
+@pytest.mark.parametrize("size", [2, 3])
+def test_ending_the_group_fails_all_that_is_queued(cluster, ending, size):
+    groups = cluster.fresh(size)
     tensors = [torch.ones(LARGE), torch.ones(3), torch.ones(3)]
     works = [
         allreduce_quantized([tensors[0]], ReduceOp.SUM, groups[0]),
@@ -269,7 +276,7 @@ def test_ending_the_group_fails_all_that_is_queued(cluster, ending):
     if ending != "configure":
         getattr(groups[0], ending)()
     cluster.configure(groups)
-    check_allreduce(groups, [[noise((5000,), rank)] for rank in range(2)])
+    check_allreduce(groups, [[noise((5000,), rank)] for rank in range(size)])
     for work in works:
         with pytest.raises(RuntimeError):
             work.wait()
@@ -293,7 +300,7 @@ def test_nothing_is_written_after_an_abort_in_midstream(cluster):
 def test_the_timeout_of_the_options_counts(cluster):
     options = dist.AllreduceOptions()
     options.timeout = timedelta(seconds=0.1)
-    with pytest.raises(TimeoutError, match=r"0\.1 s|100ms"):
+    with pytest.raises(TimeoutError, match=r"0\.1 s"):
         allreduce_quantized([torch.ones(9)], options, cluster.fresh(2)[0]).wait()
 
 
@@ -307,8 +314,7 @@ def idle_rank(address):
 def test_a_killed_peer_is_an_error_and_no_garbage(cluster, processes, swallowing):
     address, tensor = cluster.new_address(), torch.ones(9000)
     peer = processes.start(idle_rank, address)
-    group = ProcessGroupGloo()
-    group = ErrorSwallowingProcessGroupWrapper(group) if swallowing else group
+    group = wrapped_gloo() if swallowing else ProcessGroupGloo()
     group.configure(address, "0", 0, 2)
     work = allreduce_quantized([tensor], ReduceOp.SUM, group)
     peer.kill()
