@@ -79,6 +79,12 @@ def encode(state: object, allow_pickle: bool = False) -> Encoded:
     return Encoded(packed, blobs, encoder.tensors, encoder.paths)
 
 
+def view_key(tensor: torch.Tensor) -> object:
+    """Equal for tensors that show the same memory in the same way."""
+    memory = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
+    return memory, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
 class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
@@ -162,9 +168,7 @@ class _Encoder:
 
     def _blob(self, tensor: torch.Tensor, path: Path) -> int:
         """Tied tensors share a blob."""
-        memory = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
-        view = (memory, tensor.dtype, tensor.is_conj(), tensor.is_neg())
-        if view not in self._blob_of_view:
+        if (view := view_key(tensor)) not in self._blob_of_view:
             self._blob_of_view[view] = len(self.tensors)
             self.tensors.append(tensor)
             self.paths.append(path)

@@ -77,13 +77,15 @@ class HTTPTransport(CheckpointTransport[T]):
     ) -> None:
         """Offer the state until `disallow_checkpoint`. Copies nothing and returns at once."""
         server = self._listening()
-        server.offer(None)
         patience = max(seconds(timeout), self._timeout)
         try:
-            server.offer(Offer(step, codec.encode(state_dict, self._allow_pickle), patience))
-        except codec.UnsupportedState as error:
+            state = codec.encode(state_dict, self._allow_pickle)
+        except Exception as error:
             server.offer(Offer(step, str(error), patience))
             raise
+        # A later joiner of the same export may have begun to read before this call.
+        if not server.is_offering(step, state):
+            server.offer(Offer(step, state, patience))
 
     def disallow_checkpoint(self) -> None:
         if (server := self._server) is not None:

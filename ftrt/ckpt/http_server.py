@@ -19,7 +19,7 @@ from http import HTTPStatus
 
 from ftrt import _net
 from ftrt.ckpt import frames, wire
-from ftrt.ckpt.codec import Encoded
+from ftrt.ckpt.codec import Encoded, view_key
 from ftrt.ckpt.manifest import BadStream
 
 logger = logging.getLogger("ftrt.ckpt")
@@ -44,6 +44,7 @@ class StateServer:
         self.host = host
         self.token = secrets.token_urlsafe(32)
         self._listener = wire.close_on_fork(_net.listen(host, 0, "hostname= or FTRT_HOST"))
+        self._listener.settimeout(1)  # only on Linux does shutdown() wake an accept()
         self.port: int = self._listener.getsockname()[1]
         self._connections = wire.Connections()
         self._lock = threading.Lock()
@@ -62,6 +63,15 @@ class StateServer:
         if previous is not None:
             previous.transfers.cut("the offer was withdrawn")
             previous.transfers.wait_closed()
+
+    def is_offering(self, step: int, state: Encoded) -> bool:
+        """Whether these very tensors, and the same plain values, are on offer at `step`."""
+        offer = self._offer
+        if offer is None or offer.step != step or isinstance(offer.state, str):
+            return False
+        pairs = zip(offer.state.tensors, state.tensors, strict=False)
+        same = (view_key(old) == view_key(new) or not new.numel() for old, new in pairs)
+        return offer.state.manifest == state.manifest and all(same)
 
     def close(self, wait: bool) -> None:
         self.offer(None)
@@ -90,9 +100,10 @@ class StateServer:
             while True:
                 try:
                     sock = wire.close_on_fork(self._listener.accept()[0])
-                except OSError:
+                except OSError as error:
                     self._connections.check()
-                    time.sleep(0.05)  # out of descriptors, for now
+                    if not isinstance(error, TimeoutError):
+                        time.sleep(0.05)  # out of descriptors, for now
                     continue
                 if slots.acquire(blocking=False):
                     threading.Thread(target=serve, args=(sock,), daemon=True).start()

@@ -21,7 +21,7 @@ from ftrt import _net
 from ftrt.ckpt import HTTPTransport, manifest
 from ftrt.ckpt.manifest import BadStream
 from ftrt.errors import ConfigError, Refused
-from tests.ckpt.states import LONG, SHORT, assert_same
+from tests.ckpt.states import LONG, SHORT, assert_same, large
 from tests.support.waiting import wait_until
 
 
@@ -92,6 +92,16 @@ def test_a_withdrawn_offer_is_never_served(donor):
         assert waiting.result() == "new"
     with pytest.raises(urllib.error.HTTPError, match="410"):
         get(donor, f"1/{old}/0/1")
+
+
+def test_offering_the_same_state_again_disturbs_no_joiner(donor):
+    state, joiner = large(1), HTTPTransport()
+    donor.send_checkpoint([1], 1, state, LONG)
+    joiner.prepare_receive(None, lambda _: donor.send_checkpoint([1], 1, state, LONG))
+    assert_same(joiner.recv_checkpoint(0, donor.metadata(), 1, LONG), state)
+    state["w"] = state["w"] + 1
+    donor.send_checkpoint([1], 1, state, LONG)
+    assert_same(fetch(donor.metadata()), large(2))
 
 
 def test_no_joiner_succeeds_with_state_that_changed_under_it(donor):
