@@ -21,7 +21,7 @@ from ftrt.coord.members import Member, Peer
 from ftrt.coord.messages import Die, FromReplica, GetStatus, Kill, Message, Refusal
 from ftrt.coord.monitored import allow_many_descriptors
 from ftrt.coord.observer import Observer
-from ftrt.coord.sockets import Router
+from ftrt.coord.sockets import MANY_PEERS, Router
 from ftrt.coord.status import Killed, StatusReply
 from ftrt.errors import ConfigError
 
@@ -33,6 +33,8 @@ HEARTBEAT_TIMEOUT_MS = 5000
 REST_PER_WORK = 50
 """Timelines and the status each take at most one part in this many of the lighthouse's time."""
 ALWAYS_FRESH_REPLICAS = 32
+PAUSE_PER_PEER_S = 4e-6
+LONGEST_PAUSE_S = 0.004
 
 _Request = FromReplica | ToAssembly | GetStatus | Kill
 
@@ -97,7 +99,7 @@ class LighthouseServer:
 
     def _run(self) -> None:
         for descriptor in self._router.descriptors:
-            self._loop.add_reader(descriptor, self._poll)
+            self._loop.add_reader(descriptor, self._on_readable)
         self._loop.call_soon(self._tick)
         self._loop.run_forever()
         for descriptor in self._router.descriptors:
@@ -105,6 +107,13 @@ class LighthouseServer:
         self._loop.close()
         self._report()
         self._router.close()
+
+    def _on_readable(self) -> None:
+        # Waking for each of a crowd's requests costs more than the requests do. The pause is a
+        # small part of the time that answering them all takes.
+        if self._router.peers >= MANY_PEERS:
+            time.sleep(min(self._router.peers * PAUSE_PER_PEER_S, LONGEST_PAUSE_S))
+        self._poll()
 
     def _poll(self) -> None:
         if self._repoll is not None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import zmq
+import zmq.backend
 
 from ftrt import _env, _net
 from ftrt.coord import traffic, wire
@@ -28,11 +29,16 @@ MAX_BURST_AFTER_FLOOD = 100
 """For new peers while a flood is being thrown away: it may be the same one again."""
 BATCH = 4096
 """Messages read in one `poll`, so that a flood cannot starve the timers."""
+MANY_PEERS = 64
+"""From here on, a peer that has just had a message is spared the next sign of life."""
+DEATH_SEEN_WITHIN_S = 0.25
+"""After the heartbeat timeout."""
 HANDSHAKE_TRIES = 3
 HANDSHAKE_PAUSE_S = 0.2
 
 # Plain ints: pyzmq's enums cost microseconds on every use.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_send: Any = zmq.backend.Socket.send
 _ALIVE = b""
 """An empty frame: a client's first word, and a server's sign of life."""
 
@@ -86,9 +92,11 @@ class Router:
         router.router_mandatory = True
         router.router_handover = True
         # These run in ZeroMQ's own thread, so a peer that holds the GIL stays alive.
-        self._ping_s = max(0.001, min(0.25, heartbeat_timeout_s / 10))
-        router.heartbeat_ivl = int(self._ping_s * 1000)
-        router.heartbeat_timeout = max(1, min(int(heartbeat_timeout_s * 1000), 2**31 - 1))
+        # Silence is counted from the first unanswered ping, which a crowd cannot afford often.
+        self._ping_s = max(0.001, min(heartbeat_timeout_s / 10, max(0.5, heartbeat_timeout_s / 50)))
+        answer_s = heartbeat_timeout_s - max(self._ping_s - DEATH_SEEN_WITHIN_S, 0)
+        router.heartbeat_ivl = min(int(self._ping_s * 1000), 2**31 - 1)
+        router.heartbeat_timeout = max(1, min(int(answer_s * 1000), 2**31 - 1))
         self.has_secret = (secret := _env.text("FTRT_SECRET")) is not None
         if secret is not None:
             router.curve_server = True
@@ -110,8 +118,8 @@ class Router:
         if (connection := self._peers.get(peer)) is not None:
             connection.account.sent += len(frame)
         try:
-            self._socket.send(peer, _MORE)
-            self._socket.send(frame, _NOBLOCK, copy=isinstance(frame, bytes))
+            _send(self._socket, peer, _MORE)
+            _send(self._socket, frame, _NOBLOCK, isinstance(frame, bytes))
         except zmq.Again:
             self._hang_up(peer)  # it does not read; a gap in what it gets would be worse
         except zmq.ZMQError as error:
@@ -132,17 +140,19 @@ class Router:
             if now - since > 0.25:
                 del self._suspects[peer]
         if now >= self._keepalive_at:
-            self._keepalive_at = now + min(self._timeout_s / 5, 1.0)
+            self._keepalive_at = now + min(self._timeout_s / 5, max(1.0, len(self._peers) / 100))
             self._burst_number += 1
             for peer, connection in self._peers.items():
-                if connection.account.sent == connection.sent_at_keepalive:
+                idle = connection.account.sent == connection.sent_at_keepalive
+                if idle or len(self._peers) < MANY_PEERS:
                     self.send_encoded(peer, _ALIVE)
                 connection.sent_at_keepalive = connection.account.sent
         for count in range(BATCH):
             if not count % 64 and self._growth.noticed(time.monotonic()):
                 self._audit()
-            if self._link.readable():
-                self._read()
+            # Asking first costs a system call a message; not asking, an exception a batch.
+            if (count > 1 or self._link.readable()) and (peer := self._next_peer()):
+                self._read(peer)
             elif self._gone:
                 self._drop(self._gone.pop())
             else:
@@ -150,8 +160,17 @@ class Router:
                 return bool(self._suspects)
         return True
 
-    def _read(self) -> None:
-        peer = self._socket.recv()
+    @property
+    def peers(self) -> int:
+        return len(self._peers)
+
+    def _next_peer(self) -> Peer | None:
+        try:
+            return self._socket.recv(_NOBLOCK)
+        except zmq.Again:
+            return None
+
+    def _read(self, peer: Peer) -> None:
         if (connection := self._peers.get(peer)) is not None:
             frame = self._socket.recv()
         else:
@@ -161,6 +180,8 @@ class Router:
             connection = _Connection(descriptor, ip, self._now, traffic.Account(self._now))
             self._peers[peer] = connection
             self._by_descriptor.setdefault(descriptor, set()).add(peer)
+            if descriptor not in self._link.connections:  # it may have closed already
+                self._suspects[peer] = self._now
         several_frames = self._link.skip_extra_frames()
         if not self._admit(connection, len(frame)):
             self._wary_until = self._now + 1.0
