@@ -71,7 +71,9 @@ class Buffer:
         if share.cuda_handle is not None:
             *handle, event = share.cuda_handle
             layout = (Tensor, (share.size,), (1,), 0, torch.storage.TypedStorage, torch.uint8)
-            data = reductions.rebuild_cuda_tensor(*layout, *handle[:4], False, *handle[4:])
+            requires_grad = False
+            arguments: list[Any] = [*layout, *handle[:4], requires_grad, *handle[4:]]
+            data = reductions.rebuild_cuda_tensor(*arguments)
             return cls(data, torch.cuda.Event.from_ipc_handle(data.device, event))
         descriptor = pipe.descriptors.pop(0)
         try:

@@ -98,7 +98,7 @@ class DeviceEngine(Engine):
         self._severed = False
 
     @abstractmethod
-    def _create_backend(self, store: dist.Store) -> Any: ...
+    def _create_backend(self, store: c10d.Store) -> Any: ...
 
     def _start(self) -> None:
         """Begin to connect `_backend`, where that is not left to the first collective."""
@@ -113,7 +113,7 @@ class DeviceEngine(Engine):
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)
         rank, size = self.membership.rank, self.membership.world_size
-        store: dist.Store = dist.HashStore()
+        store: c10d.Store = c10d.HashStore()
         if size > 1:
             # The back end's own wait for its peers cannot be cancelled, so meet them first.
             with self._rendezvous:
@@ -185,7 +185,7 @@ class DeviceEngine(Engine):
 
 
 class NcclEngine(DeviceEngine):
-    def _create_backend(self, store: dist.Store) -> Any:
+    def _create_backend(self, store: c10d.Store) -> Any:
         options = c10d.ProcessGroupNCCL.Options()
         options.config.blocking = 0  # so that another thread can abort the initialisation
         options._timeout = _NEVER
@@ -206,7 +206,7 @@ class NcclEngine(DeviceEngine):
 class XcclEngine(DeviceEngine):
     can_abort = False  # PyTorch's XCCL back end has no abort
 
-    def _create_backend(self, store: dist.Store) -> Any:
+    def _create_backend(self, store: c10d.Store) -> Any:
         options = c10d.ProcessGroupXCCL.Options()
         options._timeout = _NEVER
         self.recorder.label(options)

@@ -94,7 +94,7 @@ class _Transfer(_Collective):
         self._ended.set()
 
 
-class _ExchangeStore(dist.Store):
+class _ExchangeStore(c10d.Store):
     """What Gloo's constructor sees: its one `set` trades addresses with all ranks."""
 
     def __init__(self, exchange: Callable[[bytes], list[bytes]], check: Callable[[], None]) -> None:
@@ -125,7 +125,7 @@ class GlooEngine(Engine):
         self._timeout_seconds = 0.0
         self._severed = False
         self._failure: Exception | None = None
-        self._store: dist.Store | None = None
+        self._store: c10d.Store | None = None
         self._threads = GlooThreads()
         self._last_look = Snapshot()
 

@@ -102,7 +102,7 @@ class ProcessGroup(dist.ProcessGroup):
     """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._rank = rank
         self._size = size
         self._name = ""

@@ -86,7 +86,7 @@ class _NativeDevice(DeviceEngine):
         super().__init__(membership, device, "_dump_fr_trace")
         self._native = native
 
-    def _create_backend(self, store: dist.Store) -> Any:
+    def _create_backend(self, store: c10d.Store) -> Any:
         return self._native.group._get_backend(self.device)
 
     def connect(self) -> None:

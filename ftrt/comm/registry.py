@@ -65,7 +65,7 @@ def add_name(group: dist.ProcessGroup, name: str, backend: str) -> None:
     except RuntimeError:
         raise ConfigError(f"a process group named {name!r} is already registered") from None
     add_ranks(group)
-    _world.pg_map[group] = (backend, dist.HashStore())
+    _world.pg_map[group] = (backend, c10d.HashStore())
 
 
 def remove_name(group: dist.ProcessGroup, name: str) -> None:

@@ -12,7 +12,7 @@ import time
 from datetime import timedelta
 from typing import Self
 
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from ftrt import _env, _net
 from ftrt.comm.group import to_seconds
@@ -29,13 +29,13 @@ _RETRY_SECONDS = 0.02
 _GAVE_UP = b"gave up"
 
 
-def serve_store(host: str, port: int = 0, option: str = "store_port") -> tuple[dist.TCPStore, str]:
+def serve_store(host: str, port: int = 0, option: str = "store_port") -> tuple[c10d.TCPStore, str]:
     """A TCPStore that listens on `host` alone, and its `host:port`. It ends when dropped."""
     listener = _net.listen(host, port, option)
     ip, port = listener.getsockname()[:2]
     if _net.is_wildcard(ip):
         ip = "::1" if ":" in ip else _net.LOOPBACK
-    store = dist.TCPStore(
+    store = c10d.TCPStore(
         ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return store, _net.join_address(host.strip("[]"), port)
@@ -47,15 +47,15 @@ def split_store_address(address: str) -> tuple[str, int, str]:
     return host, port, address.strip().split("://", 1)[-1].partition("/")[2]
 
 
-def connect_store(address: str, timeout: timedelta | float) -> dist.Store:
+def connect_store(address: str, timeout: timedelta | float) -> c10d.Store:
     """A client of the store at `host:port`, or `host:port/prefix`, which may still be starting."""
     seconds = to_seconds(timeout)
     with Rendezvous(address, seconds) as probe:
         probe.connect()
-    store = dist.TCPStore(
+    store = c10d.TCPStore(
         probe.ip, probe.port, timeout=timedelta(seconds=seconds), wait_for_workers=False
     )
-    return dist.PrefixStore(probe.prefix, store) if probe.prefix else store
+    return c10d.PrefixStore(probe.prefix, store) if probe.prefix else store
 
 
 class Rendezvous:
