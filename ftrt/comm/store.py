@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hmac
+import itertools
 import os
 import select
 import socket
@@ -59,7 +60,7 @@ def connect_store(address: str, timeout: timedelta | float) -> c10d.Store:
 
 
 class Rendezvous:
-    """One exchange of small values through a TCPStore, which another thread can cancel.
+    """Exchanges of small values through a TCPStore, which another thread can cancel.
 
     PyTorch's own client cannot be interrupted, looks up host names in reverse, and prints a stack
     trace at every retry, so this speaks the few requests that it needs by itself.
@@ -74,6 +75,7 @@ class Rendezvous:
         self._cancelled = threading.Event()
         self._socket: socket.socket | None = None
         self._own_key = b""
+        self._rounds = itertools.count()  # Gloo has one for each interface
         self.waiting_for = f"{self._name} (store_addr)"
 
     def __enter__(self) -> Self:
@@ -112,14 +114,15 @@ class Rendezvous:
 
     def exchange(self, rank: int, world_size: int, value: bytes) -> list[bytes]:
         """Publish this rank's value, and return every rank's."""
-        keys = [_sized(f"/{self.prefix}/ftrt/{peer}".encode()) for peer in range(world_size)]
+        folder = f"/{self.prefix}/ftrt/{next(self._rounds)}"
+        keys = [_sized(f"{folder}/{peer}".encode()) for peer in range(world_size)]
         self._own_key = keys[rank]
         self.waiting_for = f"all {world_size} ranks to reach {self._name}"
         all_keys = _SIZE.pack(world_size) + b"".join(keys)
         signed = _signature(self._own_key, value) + value
         self._send(_SET + self._own_key + _sized(signed) + _WAIT + all_keys)
         self._receive(1)
-        readers = _sized(f"/{self.prefix}/ftrt/readers".encode())
+        readers = _sized(f"{folder}/readers".encode())
         self._send(_MULTI_GET + all_keys + _ADD + readers + _SIZE.pack(1))
         values = [self._receive(*_SIZE.unpack(self._receive(_SIZE.size))) for _ in keys]
         if self._receive(_SIZE.size) == _SIZE.pack(world_size):  # the last reader tidies up

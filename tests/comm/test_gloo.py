@@ -149,7 +149,7 @@ def test_a_latecomer_learns_at_once_that_a_rank_gave_up(ranks):
     ranks.groups[0].set_timeout(timedelta(seconds=0.3))
     with pytest.raises(TimeoutError):
         ranks.groups[0].configure(address, "r0", 0, 2)
-    wait_until(lambda: ranks.store.get("0/ftrt/0") == b"gave up")
+    wait_until(lambda: ranks.store.get("0/ftrt/0/0") == b"gave up")
     with pytest.raises(RuntimeError, match="rank 0 gave up"):
         ranks.groups[1].configure(address, "r1", 1, 2)
 
