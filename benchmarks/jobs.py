@@ -19,7 +19,7 @@ class Job(contextlib.ExitStack):
         self._library = library
         self.commits: dict[int, list[tuple[float, int, int]]] = {}
         """For each replica: the time, step and number of participants of each commit."""
-        self._address = self._start("lighthouse", str(min_replicas)).stdout.readline().strip()
+        self.address = self._start("lighthouse", str(min_replicas)).stdout.readline().strip()
 
     def _start(self, *args: str) -> subprocess.Popen:
         process = subprocess.Popen(
@@ -34,7 +34,7 @@ class Job(contextlib.ExitStack):
         return process
 
     def start(self, role: str, index: int, amount: float) -> subprocess.Popen:
-        return self._start(role, str(amount), self._address, str(index))
+        return self._start(role, str(amount), self.address, str(index))
 
     def train(self, index: int, step_s: float) -> subprocess.Popen:
         process = self.start("train", index, step_s)
