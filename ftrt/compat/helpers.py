@@ -90,7 +90,7 @@ def finished_work(result: object) -> Work:
 
 
 class MonitoredPipe:
-    """A `multiprocessing` pipe whose `recv` times out, and raises the exceptions that it is sent."""
+    """A `multiprocessing` pipe whose `recv` times out, and raises the exceptions sent to it."""
 
     def __init__(self, pipe: "Connection[Any, Any]") -> None:
         self._pipe = pipe
