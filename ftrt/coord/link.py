@@ -4,6 +4,7 @@ Whoever holds the link's lock drives them. The training thread does so itself wh
 to say, which spares a round two thread switches; a background thread does when something arrives.
 """
 
+import logging
 import os
 import signal
 import threading
@@ -27,6 +28,8 @@ from ftrt.coord.messages import (
 )
 from ftrt.coord.rank import Rank
 from ftrt.coord.sockets import Dealer, Router, await_greeting, wait_readable
+
+logger = logging.getLogger("ftrt")
 
 LIGHTHOUSE_OPTION = "lighthouse_addr or FTRT_LIGHTHOUSE"
 CLOSE_LINGER_MS = 200
@@ -96,6 +99,14 @@ class Link:
             os.close(descriptor)
 
     def _run(self, watch: Callable[[], None]) -> None:
+        try:
+            self._serve(watch)
+        except Exception as error:  # or the training thread would wait for answers for ever
+            logger.exception("the thread that talks to the other replicas failed")
+            with self._changed:
+                self._deliver(Refusal(f"its background thread failed: {error!r}"))
+
+    def _serve(self, watch: Callable[[], None]) -> None:
         tick_at = 0.0
         while True:
             with self._changed:
