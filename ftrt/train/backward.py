@@ -123,16 +123,23 @@ class Backward:
             step.report(error)
 
     def _agree(self, step: Step, wanted: list[bool]) -> list[Reducer]:
-        """The models that any rank of any replica has gradients for."""
+        """The models that any rank of any contributor has gradients for."""
         device = next(filter(None, (reducer.device() for reducer in self._reducers)), None)
-        flags = torch.tensor(wanted, dtype=torch.int32, device=device)
+        flags = torch.tensor([*wanted, False], dtype=torch.int32, device=device)
         if self.inner_group is not None:
             dist.all_reduce(flags, group=self.inner_group)
         step.allreduce(flags, dist.ReduceOp.SUM, False).wait()
+        flags[-1] = step.failed
         if self.inner_group is not None:  # the step may have failed in some ranks only
             dist.all_reduce(flags, dist.ReduceOp.MAX, group=self.inner_group)
-        found = zip(self._reducers, wanted, flags.tolist(), strict=True)
-        return [reducer for reducer, here, anywhere in found if here or anywhere]
+        *anywhere, failed = flags.tolist()
+        due = []
+        for reducer, here, needed in zip(self._reducers, wanted, anywhere, strict=True):
+            if needed and not failed:
+                due.append(reducer)
+            elif here:
+                reducer.discard(to_none=not failed)
+        return due
 
     def _check_vote(self) -> None:
         self.settle()
@@ -146,5 +153,8 @@ class Backward:
             raise RuntimeError(_UNREDUCED)
 
     def _local_gradients(self) -> set[int]:
+        step = self._lifecycle.step
+        if step is not None and not step.committed and step.failed and not self._lifecycle.request:
+            return set()  # they will not be applied
         unreduced = (reducer for reducer in self._reducers if reducer.unreduced)
         return {id(p) for reducer in unreduced for p in reducer.parameters if p.grad is not None}

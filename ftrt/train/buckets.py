@@ -22,7 +22,7 @@ class Bucket:
         alignment = BLOCK if quantize else _ALIGNMENT
         shards = [dtensor.local(parameter.detach()) for parameter in parameters]
         sizes = [shard.numel() + -shard.numel() % alignment for shard in shards]
-        self.flat = shards[0].new_zeros(sum(sizes) + extra)
+        self.flat = shards[0].new_zeros(sum(sizes) + extra, dtype=dtype_of(parameters[0]))
         *slots, self.extra = self.flat.split([*sizes, extra])
         self._views = [
             slot.as_strided(shard.shape, torch.empty_like(shard, device="meta").stride())
@@ -65,8 +65,13 @@ class Bucket:
                 parameter.grad = view
             else:
                 if parameter.grad is None or parameter.grad.is_sparse:
-                    parameter.grad = torch.empty_like(parameter)
+                    parameter.grad = torch.empty_like(parameter, dtype=view.dtype)
                 dtensor.local(parameter.grad).copy_(view)
+
+
+def dtype_of(parameter: Tensor) -> torch.dtype:
+    """That of its gradient."""
+    return parameter.grad_dtype or parameter.dtype  # type: ignore[attr-defined, no-any-return]
 
 
 def group(parameters: list[Tensor], cap_bytes: int) -> list[list[Tensor]]:
@@ -74,7 +79,7 @@ def group(parameters: list[Tensor], cap_bytes: int) -> list[list[Tensor]]:
     groups: list[list[Tensor]] = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):
-        kind = parameter.dtype, parameter.device
+        kind = dtype_of(parameter), parameter.device
         members, size = filling.pop(kind, ([], 0))
         members.append(parameter)
         size += dtensor.local(parameter.detach()).nbytes

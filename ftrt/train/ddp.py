@@ -66,6 +66,8 @@ class DistributedDataParallel(nn.Module):
             raise ConfigError(
                 f"DistributedDataParallel takes a Manager first, not {type(manager).__name__}"
             )
+        if manager._resources is None:
+            raise ConfigError("the Manager has shut down")
         _check_module(module)
         _check_options(kwargs)
         if bucket_cap_mb is not None and not bucket_cap_mb > 0:
@@ -94,6 +96,7 @@ class DistributedDataParallel(nn.Module):
         self._reducer = Reducer(module, options, backward.reached)
         backward.add(self._reducer)
         backward.inner_group = inner
+        manager._resources.callback(self._reducer.close)
         place = (0, 1) if inner is None else (inner.rank(), inner.size())
         lifecycle.accumulation.rank, lifecycle.accumulation.ranks = place
         manager._audit.watch(lambda: (p for n, p in module.named_parameters() if n not in ignored))
@@ -128,7 +131,8 @@ class DistributedDataParallel(nn.Module):
         raise TypeError("a DistributedDataParallel cannot be copied or pickled: use its .module")
 
     def _before_forward(self) -> None:
-        if not in_backward():  # activation checkpointing repeats a forward pass there
+        # Activation checkpointing repeats a forward pass inside the backward pass.
+        if not in_backward() and not self._reducer.closed:
             self._backward.settle()
             self._reducer.prepare(self._lifecycle.forward(), self.require_backward_grad_sync)
 

@@ -45,12 +45,15 @@ class Lifecycle:
         """Called as the script asks for a verdict. They raise if the step must not get one."""
         self.before_update: list[Callable[[Source], None]] = []
         """The same, for an optimizer that is about to update these parameters."""
+        self.before_zeroing: list[Callable[[], None]] = []
         self.after_drop: list[Callable[[Step], None]] = []
         """They undo what a dropped step changed."""
         self.before_first_round: list[Callable[[], None]] = []
         self.between_steps: list[Callable[[], None]] = []
         """Called as a step begins, before its round: the state is whole, and may be exported."""
         self.at_clean_exit: list[Callable[[], None]] = []
+        self._began_at = replica.rank.version
+        self._forward_seen = False
         self._forward_pending = False
         """A forward pass has run whose gradients are still to come, so state must not move."""
         self._requests_lead: bool | None = None
@@ -78,12 +81,15 @@ class Lifecycle:
     def forward(self) -> Step:
         """A wrapped model is about to run with gradients on."""
         step = self.open_step or self.begin()
-        self._forward_pending = True
+        self._forward_pending = self._forward_seen = True
         return step
 
     def backward(self) -> Step:
         """The step that a wrapped model's gradients belong to. It is too late for state to move."""
         self._forward_pending = False
+        if self.open_step is None and not self._forward_seen:
+            # The script goes round the wrapper, so only `start_quorum` can let state move.
+            self.wrapped = False
         return self.open_step or self.begin(can_move=False)
 
     def asked_about(self) -> Step | None:
@@ -157,6 +163,7 @@ class Lifecycle:
             self._healer.until_training(ask, deadline)
         else:
             ask()
+        self._began_at = replica.rank.version
         step = self.step = Step(replica, last, deadline)
         if request.error is not None:
             step.report(request.error)
@@ -174,7 +181,8 @@ class Lifecycle:
             hook()
 
     def _undo_if_dropped(self, step: Step) -> None:
-        if step.committed is False:
+        # If the version has changed, the script has loaded other state, which must stay.
+        if step.committed is False and self._replica.rank.version is self._began_at:
             for undo in self.after_drop:
                 undo(step)
 

@@ -70,6 +70,7 @@ class ElasticLoader:
         manager._registry.add_internal("loader", self._load, self._save)
         self._lifecycle.before_vote.insert(0, self._check_share)
         self._lifecycle.before_update.insert(0, lambda parameters: self._check_share())
+        self._lifecycle.before_zeroing.append(self._check_zeroing)
 
     def __len__(self) -> int:
         return self._steps
@@ -96,8 +97,10 @@ class ElasticLoader:
             self._seed("before", position)
             try:
                 yield share
+                self._check_share("the loop moved on")
             finally:
-                share._close()
+                if share._taken:  # or else `next(iter(loader))` may still train on it
+                    share._close()
             step = self._unused_step(step) or lifecycle.begin(block=True)
         self._exhausted = True
         self._fetcher.close()
@@ -126,10 +129,26 @@ class ElasticLoader:
         if self._seeded:
             seed_generators(self._plan.random_seed(purpose, *place))
 
-    def _check_share(self) -> None:
+    def _check_share(self, event: str = "the step was to commit") -> None:
         share = self._share
-        if share is not None and share._step is self._lifecycle.open_step:
-            share._check_trained()
+        if share is None or share._step is not self._lifecycle.open_step:
+            return
+        if share._step.failed:
+            share._close()
+        else:
+            share._check_trained(event)
+
+    def _check_zeroing(self) -> None:
+        share = self._share
+        # Refused even in a share of one batch, which would grow as soon as a replica died.
+        if share and share._taken and not share._ended and self._plan.batches_per_step > 1:
+            if share._step.failed:
+                share._close()
+                return
+            raise RuntimeError(
+                "zero_grad() inside `for batch in share` would lose the earlier batches: call it "
+                "once, before that loop"
+            )
 
     def _save(self) -> dict[str, int]:
         return {"position": self._position(), **dataclasses.asdict(self._plan)}
@@ -202,11 +221,12 @@ class Share:
             self._ended = True
             self._accumulation.announce(None)
 
-    def _check_trained(self) -> None:
-        if self._taken < len(self._batches):
+    def _check_trained(self, event: str) -> None:
+        inside = not self._ended and self._loader._plan.batches_per_step > 1
+        if inside or self._taken < len(self._batches):
             raise RuntimeError(
-                f"the step would commit after {self._taken} of this share's {len(self._batches)} "
-                "batches: finish `for batch in share` before optimizer.step()"
+                f"{event} before `for batch in share` had ended, after {self._taken} of "
+                f"{len(self._batches)} batches. To give a step up, call manager.report_error"
             )
         if not self._ended:
             self._end()

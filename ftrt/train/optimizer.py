@@ -85,8 +85,11 @@ class Optimizer(torch.optim.Optimizer):
             registry.add_internal("scheduler", scheduler.load_state_dict, scheduler.state_dict)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._lifecycle is not None and self._is_between_halves(self._lifecycle.step):
-            self._lifecycle.postponed = True
+        lifecycle = self._lifecycle
+        for check in lifecycle.before_zeroing if lifecycle else ():
+            check()
+        if lifecycle is not None and self._is_between_halves(lifecycle.step):
+            lifecycle.postponed = True
         else:
             self.manager.start_quorum()
         self.optim.zero_grad(set_to_none)
@@ -102,10 +105,12 @@ class Optimizer(torch.optim.Optimizer):
         if (lifecycle := self._lifecycle) is not None:
             last = self._stepped_on
             if last is not None and last is lifecycle.step and lifecycle.request is None:
-                raise RuntimeError(
-                    "step() was called twice in one step: call zero_grad() or "
-                    "manager.start_quorum() to begin the next"
-                )
+                if not lifecycle.postponed:
+                    raise RuntimeError(
+                        "step() was called twice in one step: call zero_grad() or "
+                        "manager.start_quorum() to begin the next"
+                    )
+                lifecycle.begin(can_move=False)
             for check in lifecycle.before_update:
                 check(self._parameters)
         committed = self.manager.should_commit()
@@ -145,8 +150,8 @@ class Optimizer(torch.optim.Optimizer):
         return [p.grad for p in self._parameters() if p.grad is not None]
 
     def _is_between_halves(self, step: Step | None) -> bool:
-        """Whether another optimizer has yet to apply the last verdict, so no state may move."""
-        if len(self._siblings) < 2 or step is None or self._stepped_on is not step:
+        """Whether another optimizer has yet to apply `step`, so that no state may move."""
+        if len(self._siblings) < 2 or step is None or not (step.reduced or step.committed):
             return False
         others = (other for other in self._siblings if other._stepped_on is not step)
         return any(other._has_unspent_gradients() for other in others)

@@ -40,6 +40,7 @@ class Reducer:
         """Whether the latest forward pass was outside `no_sync()`."""
         self.unreduced = False
         """The gradients hold something that only this rank has."""
+        self.closed = False
         self._signature: list[object] | None = None
         self._buckets: list[buckets.Bucket] = []
         self._flags = torch.empty(0)
@@ -105,8 +106,7 @@ class Reducer:
             (key, p.dtype, p.device, p.shape, p.stride()) for key, p in found.items()
         ]
         if signature != self._signature:
-            embeddings = (m for _, m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-            self._build(list(found.values()), {id(m.weight) for m in embeddings if m.sparse})
+            self._build(list(found.values()), _sparse_parameters([m for _, m in modules]))
             self._signature = signature
 
     def _build(self, parameters: list[Tensor], sparse: set[int]) -> None:
@@ -115,7 +115,9 @@ class Reducer:
             from ftrt.comm.quantized import check_quantizable
 
             for parameter in parameters:
-                check_quantizable([torch.empty(0, dtype=parameter.dtype)], dist.ReduceOp.SUM)
+                check_quantizable(
+                    [torch.empty(0, dtype=buckets.dtype_of(parameter))], dist.ReduceOp.SUM
+                )
         while self._hooks:
             self._hooks.pop().remove()
         self.parameters, self._buckets = [], []
@@ -228,6 +230,19 @@ class Reducer:
             self._factor = 1.0
             self._hook_weight()
 
+    def discard(self, to_none: bool) -> None:
+        self.unreduced = False
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = None if to_none else torch.zeros_like(parameter.grad)
+
+    def close(self) -> None:
+        """Leave the module as it was before it was wrapped."""
+        self.closed = True
+        for hook in self._hooks + self._weighing:
+            hook.remove()
+        self._buckets, self._before_step = [], None
+
     def wait(self) -> None:
         works, self._works, self._started = self._works, [], 0
         for work in works:
@@ -235,6 +250,15 @@ class Reducer:
 
     def device(self) -> torch.device | None:
         return dtensor.local(self.parameters[0]).device if self.parameters else None
+
+
+def _sparse_parameters(modules: list[nn.Module]) -> set[int]:
+    """Those whose gradients are sparse. They travel as dense ones."""
+    found: dict[bool, set[int]] = {True: set(), False: set()}
+    for module in modules:
+        sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        found[bool(sparse)].update(map(id, module.parameters(recurse=False)))
+    return found[True] - found[False]
 
 
 OnBackward = Callable[[Reducer], Step | None]
