@@ -40,7 +40,6 @@ with ftrt.Manager(state={"model": module, "optim": adam}) as manager:
         if manager.current_step() >= args.steps:
             break
         optimizer.zero_grad()
-        loss = torch.nan  # a replica gets no batch if there are more replicas than batches
         for x, y in share:  # this replica's part of the step's batches
             loss = loss_fn(model(x.to(device)), y.to(device))
             loss.backward()

@@ -126,8 +126,7 @@ class _Story:
             if reports and progress.step > reports[-1].step + 1 and replica == self._plan.victim:
                 console.show(f"Replica {replica} is back, healed, in step {progress.step}.")
             reports.append(progress)
-            if progress.loss is not None:
-                self._losses.append(progress.loss)
+            self._losses.append(progress.loss)
             if self._narrate and progress.step // self._every > self.step // self._every:
                 loss = statistics.fmean(self._losses[self._shown :] or self._losses)
                 self._shown = len(self._losses)

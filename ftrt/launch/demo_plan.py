@@ -35,6 +35,6 @@ class Plan(msgspec.Struct):
 
 class Progress(msgspec.Struct):
     step: int
-    loss: float | None
+    loss: float
     participants: int
     time: float

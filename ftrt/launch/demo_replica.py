@@ -27,9 +27,8 @@ class Replica:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.index = int(os.environ["REPLICA_GROUP_ID"])
-        self.is_victim = (
-            self.index == plan.victim and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-        )
+        is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        self.is_victim = self.index == plan.victim and is_first_attempt
         torch.set_num_threads(1)  # the model is too small to gain from more
         torch.manual_seed(0)
         self.data = CharDataset(load_text(plan.text_file))
@@ -60,7 +59,7 @@ class Replica:
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             if optimizer.step():
                 self._report(manager.current_step(), losses)
-                if self._is_done(manager.current_step()):
+                if self._is_done(manager.current_step(), manager.num_participants()):
                     break
         return _flat(self.model)
 
@@ -81,6 +80,7 @@ class Replica:
                 loss = loss_fn(self.model(x), y)
                 self._die_if_due(syncs * SYNC_EVERY + inner_steps)
                 loss.backward()
+                contributions = manager.batches_committed()
                 self.adam.step()
                 inner_steps += 1
                 has_synced = manager.current_step() != syncs
@@ -88,7 +88,8 @@ class Replica:
                     syncs, inner_steps = manager.current_step(), 0
                 step = syncs * SYNC_EVERY + min(inner_steps, SYNC_EVERY - 1)
                 self._report(step, [loss])
-                if has_synced and self._is_done(step):
+                # `num_participants` already speaks of the next sync.
+                if has_synced and self._is_done(step, manager.batches_committed() - contributions):
                     break
             return _flat(self.model)  # right after a synchronisation, they are the shared ones
 
@@ -98,18 +99,16 @@ class Replica:
         return itertools.chain.from_iterable(itertools.repeat(loader))
 
     def _die_if_due(self, step: int) -> None:
-        if self.is_victim and step >= self.plan.kill_at and self._is_complete():
+        is_due = self.is_victim and step >= self.plan.kill_at
+        if is_due and self.manager.num_participants() == self.plan.replicas:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def _is_complete(self) -> bool:
-        return self.manager.num_participants() == self.plan.replicas
-
-    def _is_done(self, step: int) -> bool:
+    def _is_done(self, step: int, contributors: int) -> bool:
         """However long the victim takes to return, the others train on until it has."""
-        return step >= self.plan.steps and self._is_complete()
+        return step >= self.plan.steps and contributors == self.plan.replicas
 
     def _report(self, step: int, losses: list[Tensor]) -> None:
-        loss = float(torch.stack(losses).detach().mean()) if losses else None
+        loss = float(torch.stack(losses).detach().mean())
         progress = Progress(step, loss, self.manager.num_participants(), time.monotonic())
         os.write(sys.stdout.fileno(), msgspec.json.encode(progress) + b"\n")
 
