@@ -24,8 +24,10 @@ class Membership:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.by_peer: dict[Peer, Member] = {}
-        self._leaving: dict[Peer, tuple[int, set[Member]]] = {}
-        """For each clean leaver, its last attempt and who has yet to finish that."""
+        self._leaving: set[Peer] = set()
+        """Clean leavers, held until `_unfinished` have voted on `_last_attempt`."""
+        self._unfinished: set[Member] = set()
+        self._last_attempt = "", 0
         self._forgiving_until = job.now
 
     def hello(self, peer: Peer, hello: Hello) -> None:
@@ -141,26 +143,30 @@ class Membership:
             self.remove(member, leave.cause or "it failed")
             return
         job.record("leave", f"{member.name} left", member.name)
-        unfinished: set[Member] = set()
+        needed = False
         if quorum is not None and job.in_quorum(member):
             quorum.intact = False
-            if (leave.quorum_id, leave.voted_attempt) != (quorum.roster.id, quorum.attempt):
+            attempt = quorum.roster.id, quorum.attempt
+            if (leave.quorum_id, leave.voted_attempt) != attempt:
                 job.abort_quorum(f"{member.name} left in the middle of a step")
-            elif not quorum.aborted:
-                unfinished = job.awaited - job.absent
+            needed = not quorum.aborted
+            if needed and attempt != self._last_attempt:
+                self._last_attempt, self._unfinished = attempt, job.awaited - job.absent
         if member in job.incumbents and leave.version and leave.version.step >= job.step:
             job.step, job.ending = leave.version.step, True
-        self._leaving[peer] = leave.voted_attempt, unfinished
+        if needed:
+            self._leaving.add(peer)
+        else:
+            job.outbox.append((peer, Released()))
         self._forget(member, f"{member.name} left")
 
     def voted(self, member: Member, attempt: int | None = None) -> None:
-        """Release the leavers that waited only for `member` to finish `attempt` (None: any)."""
-        for peer, (last_attempt, unfinished) in list(self._leaving.items()):
-            if attempt is None or attempt >= last_attempt:
-                unfinished.discard(member)
-            if not unfinished:
-                del self._leaving[peer]
-                self._job.outbox.append((peer, Released()))
+        """Release the leavers if they waited only for `member` to finish `attempt` (None: any)."""
+        if attempt is None or attempt >= self._last_attempt[1]:
+            self._unfinished.discard(member)
+        if self._leaving and not self._unfinished:
+            self._job.outbox += [(peer, Released()) for peer in sorted(self._leaving)]
+            self._leaving.clear()
 
     def thawed(self) -> None:
         """This process was paused, so connections that close now say nothing about their peers."""
@@ -172,7 +178,7 @@ class Membership:
 
     def disconnected(self, peer: Peer) -> None:
         job = self._job
-        self._leaving.pop(peer, None)
+        self._leaving.discard(peer)
         if (member := self.by_peer.get(peer)) is None:
             return
         if job.now >= self._forgiving_until:

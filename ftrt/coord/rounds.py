@@ -88,20 +88,17 @@ class Rounds:
     def _missing(self) -> bool:
         """Whether someone whom the round still waits for has not asked."""
         job = self._job
-        if not job.incumbents and (
-            job.now < job.settled_at or any(m.benched_until > job.now for m in job.asking)
-        ):
-            return True  # whoever is yet to come may hold the only state that is left
-        if job.deadline is not None and job.now >= job.deadline:
-            return False
+        in_time = job.deadline is None or job.now < job.deadline
         if job.incumbents:
             since = job.now - job.settings.reconnect_s
-            return any(m.peer is not None or m.heard_at > since for m in job.awaited)
-        if len(job.asking) < len(job.members):
+            return in_time and any(m.peer is not None or m.heard_at > since for m in job.awaited)
+        if job.now < job.settled_at or (in_time and len(job.asking) < len(job.members)):
             return True
-        return job.quorum is None and any(
-            len(job.asking) < member.profile.expected_replicas for member in job.asking
-        )
+        expected = (member.profile.expected_replicas for member in job.asking)
+        if in_time and job.quorum is None and any(len(job.asking) < count for count in expected):
+            return True
+        # One that is backing off may hold the only state that is left.
+        return any(member.benched_until > job.now for member in job.asking)
 
     def _ready(self) -> list[Member]:
         job = self._job

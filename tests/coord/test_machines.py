@@ -195,6 +195,17 @@ def test_a_replica_that_fails_the_audit_straight_after_its_heal_is_stopped():
     assert scene.last("a").roster.keys == ("a", "b")
 
 
+def test_clean_leavers_are_held_until_the_others_have_finished_the_step():
+    scene = Scene("abc")
+    scene.ask("a b c", at(1))
+    for name in "ab":
+        scene.say(name, m.Leave(True, "", at(2), "L-1", 1))
+    scene.say("c", m.Heartbeat(voted_attempt=0))
+    assert all(isinstance(scene.last(name), m.Train) for name in "abc")
+    scene.say("c", m.Heartbeat(voted_attempt=1))
+    assert scene.last("a") == scene.last("b") == m.Released()
+
+
 def test_a_steady_round_carries_no_member_list():
     scene = Scene("abc")
     scene.ask("a b c", at(1))
