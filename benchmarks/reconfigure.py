@@ -25,6 +25,13 @@ def worker(library: str, rank: int) -> None:
     options = torch.distributed.AllreduceOptions()
     used = set()
 
+    def configure(pg, address: str) -> None:
+        if library == "ftrt":
+            pg.configure(address, f"replica{rank}", rank, 2)
+        else:
+            pg.set_rank_info(f"replica{rank}", 0, 1)
+            module.reconfigure_with_store(pg, address, rank, 2)
+
     def allreduce(pg) -> None:
         tensor = torch.ones(16)
         pg.allreduce([tensor], options).wait()
@@ -38,7 +45,7 @@ def worker(library: str, rank: int) -> None:
             for _ in range(CALLS):
                 allreduce(pg)
         else:
-            pg.configure(request, f"replica{rank}", rank, 2)
+            configure(pg, request)
             allreduce(pg)
         print("seconds", time.perf_counter() - start, flush=True)
     for pg in used:
@@ -80,8 +87,8 @@ def run(quick: bool = False) -> list[Row]:
             ours, theirs = harness.paired(samplers, samples).values()
             return Row(
                 measure,
-                f"{ours * 1000:.3g} ms",
-                f"torchft {theirs * 1000:,.4g} ms",
+                f"{ours * 1000:.2f} ms",
+                f"torchft {theirs * 1000:.2f} ms",
                 f"{theirs / ours:.2f}x as fast",
                 f"at least {target}x" if target else "",
                 theirs / ours >= target if target else None,
