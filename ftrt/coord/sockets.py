@@ -189,7 +189,7 @@ class Router:
         try:
             if several_frames:
                 raise wire.Malformed("a message must be a single frame")
-            message = self._decoder.decode(frame) if frame else None
+            message = self._decoder.decode(frame) if frame or connection.account.sent else None
         except wire.Malformed as error:
             connection.bad_messages += 1
             connection.muted = connection.bad_messages > MAX_BAD_MESSAGES
@@ -203,10 +203,12 @@ class Router:
         connection.account.read += size + traffic.FRAMING_BYTES
         if connection.burst_number != self._burst_number:
             connection.burst_number, connection.burst = self._burst_number, 0
+            connection.account.burst_size = None
         connection.burst += 1
         if connection.burst > MAX_BURST_AFTER_FLOOD:
             suspect = self._now < min(self._wary_until, connection.since + 1.0)
             connection.muted |= suspect or connection.burst > MAX_BURST
+            connection.account.burst_size = size
         return not connection.muted
 
     def _audit(self) -> None:
@@ -219,6 +221,8 @@ class Router:
             with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
                 if self._is_ours(tcp) and account.overdrawn(tcp, self._ping_s, self._now):
                     tcp.shutdown(socket.SHUT_RDWR)
+                    for connection in peers:
+                        connection.muted = True
 
     def _is_ours(self, tcp: socket.socket) -> bool:
         return bool(tcp.getsockname()[1:2] == (self.port,) and tcp.getpeername())

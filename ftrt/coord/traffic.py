@@ -21,6 +21,7 @@ FRAMING_BYTES = 48
 """At least what ZeroMQ and CURVE add to a message, and the size of a heartbeat."""
 
 _GROWTH_BYTES = 16 << 20
+_QUEUE_SLOT_BYTES = 64
 _LOOK_EVERY_S = 0.02
 _COUNTERS = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
@@ -31,6 +32,8 @@ class Account:
     read: float = 0
     sent: int = 0
     read_when_settled: float = -1
+    burst_size: int | None = None
+    """The size of its messages, while they come faster than they are read."""
 
     def overdrawn(self, tcp: socket.socket, heartbeat_interval_s: float, now: float) -> bool:
         info = tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _COUNTERS.size)
@@ -42,6 +45,8 @@ class Account:
         self.read = min(self.read + heartbeats * FRAMING_BYTES, received)
         self.settled_at, self.read_when_settled = now, self.read
         allowed = wire.MAX_REQUEST_BYTES + (1 << 20) if stuck else MAX_UNREAD_BYTES
+        if self.burst_size is not None:  # a small message takes more memory than bytes
+            allowed = allowed * (self.burst_size + 2) // (self.burst_size + _QUEUE_SLOT_BYTES)
         return bool(received - self.read > allowed or self.sent - acknowledged > MAX_UNSENT_BYTES)
 
 
