@@ -153,17 +153,17 @@ class _Window(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except PermissionError:
         raise  # the checkpoint may be sound, and skipping it would lose progress
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise Damaged(str(error)) from error
+        raise Damaged(f"{name}: {getattr(error, 'strerror', error)}") from error
 
 
 def read_index(folder: Path) -> Index:
-    with _reading():
+    with _reading(_INDEX):
         # Unlike msgspec's, this parser takes every encoding that an editor may have saved.
         return msgspec.convert(json.loads((folder / _INDEX).read_bytes()), Index, strict=False)
 
@@ -175,13 +175,14 @@ class Shard(contextlib.AbstractContextManager["Shard"]):
         self._index = index = read_index(folder)
         if (index.step, index.rank) != (step, rank):
             raise Damaged(f"{folder} holds rank {index.rank} of step {index.step}")
-        with _reading():
+        with _reading(_MANIFEST):
             packed = (folder / _MANIFEST).read_bytes()
             if zlib.crc32(packed) != index.manifest_crc32:
                 raise BadStream("the manifest's checksum is wrong")
             self._manifest = manifest.read(io.BytesIO(packed).read)
             if len(self._manifest.blobs) != len(index.tensors):
                 raise BadStream("the index does not list the manifest's tensors")
+        with _reading(index.data_file):
             data_file = folder / Path(index.data_file).name if index.tensors else os.devnull
             self._file = open(data_file, "rb")  # noqa: SIM115
         try:
@@ -207,7 +208,7 @@ class Shard(contextlib.AbstractContextManager["Shard"]):
             for blob, start, stop, offset in frame.pieces:
                 itemsize = DTYPES[blobs[blob].dtype].itemsize
                 view = space[offset : offset + (stop - start) * itemsize]
-                with _reading():
+                with _reading(self._index.data_file):
                     self._file.seek(entries[blob].offset + start * itemsize)
                     if self._file.readinto(view) < len(view):
                         raise Damaged(f"{self._index.data_file} is truncated")

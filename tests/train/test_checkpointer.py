@@ -408,3 +408,36 @@ def test_a_script_that_never_shuts_down_still_writes_its_last_step(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     assert one_step(tmp_path, None)[0] == 7
+
+
+DIES_AT_STEP_8 = """
+import os, pathlib, signal, sys, time, torch, ftrt
+
+folder, name = pathlib.Path(sys.argv[1]), os.environ["REPLICA_GROUP_ID"]
+model = torch.nn.Linear(1, 1)
+with ftrt.Manager(state={"model": model}, min_replica_size=2) as manager:
+    ftrt.Checkpointer(manager, folder, every=5)
+    ddp = ftrt.DistributedDataParallel(manager, model)
+    for share in ftrt.ElasticLoader(manager, range(20), 1, batches_per_step=2, shuffle=False):
+        samples = []
+        for batch in share:
+            ddp(batch.float()).backward()
+            samples.append(int(batch))
+        if manager.should_commit():
+            with open(folder / "samples", "a") as log:
+                print(*samples, file=log)
+        if manager.current_step() == 8 and not (folder / f"died-{name}").exists():
+            (folder / f"died-{name}").touch()
+            while len([*folder.glob("died-*"), *folder.glob("step-*")]) < 3:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_ftrt_run_resumes_the_data_after_losing_every_replica(tmp_path):
+    (script := tmp_path / "train.py").write_text(DIES_AT_STEP_8)
+    command = [sys.executable, "-m", "ftrt", "run", "--replicas", "2", script, tmp_path]
+    subprocess.run(command, check=True, timeout=110)
+    samples = [int(word) for word in (tmp_path / "samples").read_text().split()]
+    assert (sorted(samples[:16]), sorted(samples[16:])) == ([*range(16)], [*range(10, 20)])
+    assert steps_in(tmp_path) == [5, 10]
