@@ -69,6 +69,7 @@ def _replica(args: argparse.Namespace) -> None:
     import torch
 
     library = importlib.import_module(args.library)
+    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256))
     inner = torch.optim.SGD(model.parameters(), lr=1e-3)
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -84,6 +85,7 @@ def _replica(args: argparse.Namespace) -> None:
         lighthouse_addr=args.address,
         replica_id=f"replica_{args.index}",
         hostname="127.0.0.1",
+        init_sync=args.role != "rounds",  # torchft's first heal can hang when steps are empty
     )
     if args.role == "rounds":
         for rounds in (200, int(args.amount)):  # the first lot warms up
