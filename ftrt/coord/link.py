@@ -1,11 +1,14 @@
 """A rank's driver: its state machine, on rank 0 the manager server's too, and their sockets.
 
-Whoever holds the link's lock drives them. The training thread does so itself when it has something
-to say, which spares a round two thread switches; a background thread does when something arrives.
+Whoever holds the link's lock drives them. The training thread sends its requests and, if the reply
+is prompt, reads it too, so that a steady round wakes no other thread. A background thread does the
+rest.
 """
 
+import contextlib
 import logging
 import os
+import select
 import signal
 import threading
 import time
@@ -16,6 +19,7 @@ from ftrt import _net
 from ftrt.coord.group import LIGHTHOUSE, RETURN_S, Group, Outgoing
 from ftrt.coord.members import Peer
 from ftrt.coord.messages import (
+    Ask,
     Die,
     FromRank,
     Heartbeat,
@@ -33,6 +37,8 @@ logger = logging.getLogger("ftrt")
 
 LIGHTHOUSE_OPTION = "lighthouse_addr or FTRT_LIGHTHOUSE"
 CLOSE_LINGER_MS = 200
+PROMPT_S = 0.005
+"""How long the training thread waits on the socket itself, with the lock held."""
 
 
 class Link:
@@ -48,6 +54,12 @@ class Link:
         self._closed = False
         self._wake = os.pipe()
         self._nudged = False
+        self._poller = select.epoll()
+        """What wakes the background thread."""
+        self._poller.register(self._wake[0], select.EPOLLIN)
+        self._dialed: list[int] = []
+        self._muted = False
+        """A reply is due that the training thread will read, so the dealer wakes nobody."""
         self._thread: threading.Thread | None = None
 
     @property
@@ -68,6 +80,8 @@ class Link:
     def __exit__(self, *_: object) -> None:
         try:
             if self.rank.outbox and not self._closed:
+                # Other ranks depend on rank 0 to pass replies on while it computes.
+                self._mute(self.rank.join.world_size == 1 and type(self.rank.outbox[-1]) is Ask)
                 self._pump()
         finally:
             self._changed.release()
@@ -75,6 +89,11 @@ class Link:
     def wait(self, ready: Callable[[], object], timeout_s: float) -> bool:
         """Block until `ready()`, which is called with the lock held."""
         with self._changed:
+            until = time.monotonic() + min(timeout_s, PROMPT_S)
+            while self._muted and not self._closed and (now := time.monotonic()) < until:
+                wait_readable(self._dialed[:1], until - now)
+                self._dealer.receive(time.monotonic())
+            self._mute(False)
             return bool(self._changed.wait_for(ready, timeout_s))
 
     def obstacle(self) -> Waiting | None:
@@ -95,6 +114,7 @@ class Link:
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
         self._close_sockets()
+        self._poller.close()
         for descriptor in self._wake:
             os.close(descriptor)
 
@@ -122,9 +142,24 @@ class Link:
                     self._pump()
                 elif self.rank.outbox:
                     self._pump()
-                descriptors = [self._wake[0], *self._descriptors()]
+                self._watch_descriptors()
             watch()
-            wait_readable(descriptors, 0.001 if soon else tick_at - now)
+            self._poller.poll(0.001 if soon else tick_at - now)
+
+    def _watch_descriptors(self) -> None:
+        """The dealer has a new list each time it dials, though possibly of the same numbers."""
+        if self._dialed is not self._dealer.descriptors:
+            for descriptor in self._dialed:
+                with contextlib.suppress(OSError):  # closed already
+                    self._poller.unregister(descriptor)
+            self._dialed, self._muted = self._dealer.descriptors, False
+            for descriptor in self._dialed:
+                self._poller.register(descriptor, select.EPOLLIN)
+
+    def _mute(self, muted: bool) -> None:
+        if muted != self._muted and self._dialed is self._dealer.descriptors and not self._closed:
+            self._muted = muted
+            self._poller.modify(self._dialed[0], 0 if muted else select.EPOLLIN)
 
     def _deliver(self, message: ToRank) -> None:
         if isinstance(message, Die):
@@ -132,6 +167,7 @@ class Link:
             os.kill(os.getpid(), signal.SIGKILL)
         healthy = self.rank.fault is None
         self.rank.receive(message)
+        self._mute(False)
         self._changed.notify_all()
         if healthy and self.rank.fault and threading.current_thread() is not self._thread:
             self._nudge()
@@ -140,9 +176,6 @@ class Link:
         """Have the background thread look again now."""
         if not self._nudged:
             self._nudged = bool(os.write(self._wake[1], b"."))
-
-    def _descriptors(self) -> list[int]:
-        return self._dealer.descriptors
 
     def _poll(self, now: float) -> bool:
         raise NotImplementedError
@@ -204,6 +237,8 @@ class LeaderLink(Link):
             self._from_peer,
             self._peer_lost,
         )
+        for descriptor in self._router.descriptors:
+            self._poller.register(descriptor, select.EPOLLIN)
         return _net.join_address(host, self._router.port)
 
     def _route(self, outgoing: Outgoing) -> None:
@@ -237,9 +272,6 @@ class LeaderLink(Link):
             now = time.monotonic()
             silent = now - self._heard_at[rank] > self._dealer.heartbeat_timeout_s / 2
             self._route(self._group.rank_lost(rank, silent, now))
-
-    def _descriptors(self) -> list[int]:
-        return [*self._dealer.descriptors, *(self._router.descriptors if self._router else ())]
 
     def _poll(self, now: float) -> bool:
         self._dealer.poll(now)
