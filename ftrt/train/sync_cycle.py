@@ -74,7 +74,9 @@ class SyncCycle(ABC):
 
     def _after_inner_step(self, *_: object) -> None:
         self._inner_steps += 1
-        if self._inner_steps >= self._period:
+        if self._step is None:  # the last round raised, and the script went on
+            self._begin_next_sync()
+        elif self._inner_steps >= self._period:
             self._sync()
         elif self._inner_steps >= self._period - self._delay and self._average is None:
             self._start_reduction()
@@ -126,6 +128,7 @@ class SyncCycle(ABC):
         while True:
             # A GradScaler follows the inner steps, so a dropped sync must not roll it back.
             manager._registry.forget_scalers()
+            self._step = None
             self._step = manager._lifecycle.begin(block=True)
             self._require_healed_model()
             if not self._step.too_few:  # otherwise every inner step would be taken for nothing

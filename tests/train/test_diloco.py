@@ -88,6 +88,48 @@ def test_fp8_keeps_replicas_identical_and_within_the_format_of_the_reference(
     assert 0 < (first - exact).norm() < 2 * 2**-4 * exact.norm()
 
 
+@pytest.mark.parametrize(
+    ("options", "variable", "sizes"),
+    [
+        ({}, "", [45, 9, 63, 7, 21, 3]),
+        ({}, "1", [148]),
+        (SMALL_BUCKETS, "", [54, 63, 31]),
+    ],
+)
+def test_buckets_follow_the_cap_and_the_variable(alone, monkeypatch, options, variable, sizes):
+    (manager, model, inner), sent = alone, []
+    allreduce = manager.allreduce
+
+    def spy(tensor, **options):
+        sent.append(tensor.numel())
+        return allreduce(tensor, **options)
+
+    monkeypatch.setattr(manager, "allreduce", spy)
+    monkeypatch.setenv("TORCHFT_USE_BUCKETIZATION", variable)
+    with Plan(period=1, options=options).diloco(manager, model, inner):
+        inner_step(model, inner, 0, 0)
+    assert sent == [1, *sizes]  # the first says who counts
+
+
+def test_a_script_that_catches_a_failed_round_can_go_on(new_lighthouse):
+    model, failures = new_model(), [OSError("no round")]
+    inner = new_inner(model)
+    with new_manager(new_lighthouse(), 0, model, inner) as manager:
+        with Plan(period=2).diloco(manager, model, inner):
+
+            def fail_once():
+                if failures:
+                    raise failures.pop()
+
+            manager._lifecycle.between_steps.append(fail_once)
+            inner_step(model, inner, 0, 0)
+            with pytest.raises(OSError, match="no round"):
+                inner_step(model, inner, 0, 1)
+            for step in range(2, 4):
+                inner_step(model, inner, 0, step)
+        assert manager.current_step() == 2
+
+
 def test_a_spare_gets_the_average_of_the_contributors(new_lighthouse):
     plan, mode = Plan(), ftrt.WorldSizeMode.FIXED_WITH_SPARES
     results = train(new_lighthouse(3), 3, plan, 9, min_replica_size=2, world_size_mode=mode)

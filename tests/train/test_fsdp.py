@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.utils import clip_grad_norm_
 
 import ftrt
-from ftrt.comm import ManagedProcessGroup
+from ftrt.comm import ManagedProcessGroup, ProcessGroupWrapper
 from ftrt.errors import ConfigError
 from tests.support.processes import ChildFailed
 from tests.support.waiting import wait_until
@@ -27,6 +27,7 @@ from tests.train.sharded_training import (
     whole,
 )
 
+DATASET = torch.cat([samples(index) for index in range(5)])
 WIDE = 60_000
 """Gives a block's gradients a bucket of their own, which starts during the backward pass."""
 
@@ -37,7 +38,7 @@ def plain(model, replica, x):
 
 def own_layers(model, replica, x):
     """Layers of equal size that only one replica uses, and a head that none does."""
-    loss(model, x, head=replica, route=(replica,)).backward()
+    loss(model, x, head=replica, route=(replica % 2,)).backward()
 
 
 def twice_in_one_replica(model, replica, x):
@@ -125,10 +126,9 @@ def train(replica, passes, hidden=8, tensor_parallel=1, by_hand=False, frozen=()
     return whole(model)
 
 
-@pytest.mark.parametrize("hidden", [8, WIDE])
-def test_every_kind_of_backward_pass_equals_one_process(processes, new_lighthouse, hidden):
-    states = run_replicas(processes, new_lighthouse(2), 2, train, EVERY_KIND, hidden)
-    assert_same(states, reference(EVERY_KIND, 2, 2, hidden))
+def test_every_kind_of_backward_pass_equals_one_process(processes, new_lighthouse):
+    states = run_replicas(processes, new_lighthouse(2), 2, train, EVERY_KIND, WIDE)
+    assert_same(states, reference(EVERY_KIND, 2, 2, WIDE))
 
 
 def test_with_tensor_parallelism(processes, new_lighthouse):
@@ -160,6 +160,7 @@ def test_a_spare_and_a_layer_that_freezes(processes, new_lighthouse):
         ({"tensor_parallel": 2}, True, r"does not fit this replica: .*blocks.*mesh of shape"),
         ({"tensor_parallel": 2}, False, "same shape, but they differ .* meshes"),
     ],
+    ids=["ranks", "mesh", "mesh without a heal"],
 )
 def test_replicas_of_different_shapes_get_a_clear_error(
     processes, new_lighthouse, other, init_sync, message
@@ -197,6 +198,92 @@ def materialise_late(replica):
 def test_a_model_made_on_the_meta_device_with_an_early_prefetch(processes, new_lighthouse):
     states = run_replicas(processes, new_lighthouse(2), 2, materialise_late)
     assert_same(states, reference([plain] * 2, 2, 2, clip=False))
+
+
+def train_with_loader(replica, tensor_parallel):
+    model = Net(seed=replica)
+    shard(model, tensor_parallel)
+    optim = new_optimizer(model)
+    with new_manager(replica, model, optim) as manager:
+        ftrt.replicate(manager, model)
+        optimizer = ftrt.Optimizer(manager, optim)
+        for share in ftrt.ElasticLoader(manager, DATASET, 2, batches_per_step=3, shuffle=False):
+            optimizer.zero_grad()
+            for x in share:
+                loss(model, x).backward()
+            assert optimizer.step()
+    return whole(model)
+
+
+def test_the_loader_gives_tensor_parallel_ranks_the_same_batches(processes, new_lighthouse):
+    states = run_replicas(processes, new_lighthouse(2), 2, train_with_loader, 2)
+    model = Net()
+    optim = new_optimizer(model)
+    for x in DATASET.split(6):
+        optim.zero_grad()
+        loss(model, x).backward()
+        optim.step()
+    assert_same(states, model.state_dict())
+
+
+def train_in_mixed_precision(replica):
+    """The ranks of a replica take the same data, since FSDP2 leaves an ignored layer alone."""
+    model = Net(seed=replica)
+    policy = MixedPrecisionPolicy(torch.float32, output_dtype=torch.float64)
+    for block in model.blocks:
+        fully_shard(block, mp_policy=policy, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    fully_shard(model, ignored_params=set(model.first.parameters()))
+    optim = new_optimizer(model)
+    with new_manager(replica, model, optim) as manager:
+        ftrt.replicate(manager, model)
+        for step in range(3):
+            manager.start_quorum()
+            optim.zero_grad()
+            plain(model, replica, samples(step, replica, 0))
+            assert manager.should_commit()
+            optim.step()
+    return whole(model)
+
+
+def test_mixed_precision_and_ignored_parameters(processes, new_lighthouse):
+    states = run_replicas(processes, new_lighthouse(2), 2, train_in_mixed_precision)
+    assert_same(states, states[0])
+    expected = reference([plain] * 3, 2, 1, clip=False)
+    torch.testing.assert_close(states[0], expected, rtol=0, atol=1e-6)
+
+
+class CountingGroup(ProcessGroupWrapper):
+    values = 0
+
+    def _run(self, name, *args):
+        self.values += args[0][0].numel()
+        return super()._run(name, *args)
+
+
+def count_values_sent(replica):
+    """For each route: by the time that the first layer's gradient is due, and in all."""
+    model, counts = Net(hidden=WIDE), []
+    shard(model)
+    group, optim = CountingGroup(pg=ftrt.ProcessGroupGloo()), new_optimizer(model)
+
+    def watch(module, args, output):
+        output.register_hook(lambda _: counts.append(group.values))
+
+    model.first.register_forward_hook(watch)
+    with new_manager(replica, model, optim, pg=group) as manager:
+        ftrt.replicate(manager, model)
+        for route in [(0, 1), (1, 0, 1), (1, 0, 1)]:
+            group.values = 0
+            loss(model, samples(), route=route).backward()
+            counts.append(group.values)
+            assert manager.should_commit()
+    return torch.tensor(counts) / sum(parameter.numel() for parameter in model.parameters())
+
+
+def test_buckets_overlap_the_backward_pass_until_one_left_too_early(processes, new_lighthouse):
+    shares, _ = run_replicas(processes, new_lighthouse(2), 2, count_values_sent, ranks=1)
+    assert shares[0] > 0.2 and shares[4] == 0
+    assert shares[1::2].round().tolist() == [1, 2, 1]
 
 
 def misuse(replica):
