@@ -27,7 +27,7 @@ def train(replica: int, lighthouse: str, seed: int, steps: int, fp8: bool) -> li
     torch.set_num_threads(1)
     data = CharDataset(load_text())
     split = len(data) * 9 // 10
-    held_x, held_y = _batch(data, torch.linspace(split + data.context, len(data) - 1, 512).long())
+    held_x, held_y = _batch(data, torch.linspace(split + data.context, len(data) - 1, 256).long())
     torch.manual_seed(seed)
     model = CharTransformer(data.vocabulary_size)
     batches = torch.randint(split, (steps, REPLICAS, BATCH_SIZE))
@@ -85,7 +85,7 @@ def _plot(plain: np.ndarray, fp8: np.ndarray) -> None:
 
 
 def run(quick: bool = False) -> list[Row]:
-    seeds, steps = (range(1), 100) if quick else (range(3), 600)
+    seeds, steps = (range(1), 100) if quick else (range(3), 400)
     with ProcessPoolExecutor(REPLICAS, multiprocessing.get_context("spawn")) as pool:
         plain, fp8 = (
             np.array([_curve(pool, seed, steps, quantize) for seed in seeds])
