@@ -99,6 +99,7 @@ class _Collector(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
         self.failing = False
+        self._filtered: list[logging.Logger] = []
         self._exporting: dict[int, float] = {}
         """When each thread began its export."""
 
@@ -118,17 +119,24 @@ class _Collector(logging.Filter):
 
         exporter.export = watched
         for name in (type(exporter).__module__, "opentelemetry.sdk._shared_internal"):
-            logging.getLogger(name).filters.insert(0, self)
+            self._filtered.append(logging.getLogger(name))
+            self._filtered[-1].filters.insert(0, self)  # before the SDK's, which drops repeats
         return exporter
 
+    def stop_filtering(self) -> None:
+        for filtered in self._filtered:
+            filtered.removeFilter(self)
+
     def filter(self, record: logging.LogRecord) -> bool:
-        ours = threading.get_ident() in self._exporting
-        if record.levelno < logging.WARNING or not (ours or self.stalled):
+        if record.levelno < logging.WARNING or not (self._exporting or self.failing):
             return True
+        self._complain(record.getMessage())
+        return False
+
+    def _complain(self, cause: str) -> None:
         if not self.failing:
             self.failing = True
-            logger.warning("cannot export telemetry; training goes on: %s", record.getMessage())
-        return False
+            logger.warning("cannot export telemetry; training goes on: %s", cause)
 
     @property
     def stalled(self) -> bool:
@@ -147,6 +155,8 @@ class _Collector(logging.Filter):
         deadline = time.monotonic() + FLUSH_S
         while thread.is_alive() and not self.stalled and time.monotonic() < deadline:
             thread.join(0.01)
+        if thread.is_alive():
+            self._complain("the collector is too slow to wait for")
 
 
 class Pipeline:
@@ -235,6 +245,8 @@ class Pipeline:
         for processor in self._processors:
             processor.shutdown()
         self._meters.shutdown()
+        if not self._collector.stalled:  # or an export that is still out there would complain
+            self._collector.stop_filtering()
 
 
 def _plain(value: object) -> object:

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    ip = _net.resolve(_net.split_address(args.bind, "--bind")[0], "--bind")
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
@@ -59,7 +60,6 @@ def run(args: argparse.Namespace) -> int:
         )
         stack.callback(lighthouse.shutdown)
         address = lighthouse.address()
-        ip = _net.resolve(_net.split_address(args.bind, "--bind")[0], "--bind")
         port = _net.split_address(address, "--bind")[1]
         near = _net.LOOPBACK if _net.is_wildcard(ip) else ip
         board = dashboard.Dashboard(_net.join_address(near, port), args.dashboard)

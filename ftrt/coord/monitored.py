@@ -94,7 +94,7 @@ class Monitored:
 
     def events(self) -> list[tuple[int, int]]:
         events = []
-        while self._monitor.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+        while self._monitor.get(_EVENTS) & _POLLIN:
             event, value = struct.unpack("=HI", self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_DISCONNECTED:
                 self.connections.discard(value)

@@ -220,7 +220,7 @@ class Router:
             account = peers[0].account if peers else stranger
             with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
                 if self._is_ours(tcp) and account.overdrawn(tcp, self._ping_s, self._now):
-                    tcp.shutdown(socket.SHUT_RDWR)
+                    traffic.cut(tcp)
                     for connection in peers:
                         connection.muted = True
 
@@ -237,7 +237,7 @@ class Router:
             connection.hung_up = True
             with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
                 if self._is_ours(tcp):
-                    tcp.shutdown(socket.SHUT_RDWR)
+                    traffic.cut(tcp)
 
     def _drop(self, peer: Peer) -> None:
         if (connection := self._peers.pop(peer, None)) is not None:

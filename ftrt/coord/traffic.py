@@ -82,3 +82,9 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         raise
     with tcp:
         yield tcp
+
+
+def cut(tcp: socket.socket) -> None:
+    """With a reset: after a plain close, a peer that is blocked in a send hears nothing."""
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    tcp.shutdown(socket.SHUT_RDWR)

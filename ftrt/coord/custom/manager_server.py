@@ -43,6 +43,7 @@ class ManagerServer:
         card = Card(replica_id, hostname, store_addr, world_size)
         check(Attend(0, card, 0), wire.Decoder(Attend))
         self._machine = Gathering(card)
+        self._sent = False
         self._dealer = Dealer(
             lighthouse_addr,
             "lighthouse_addr",
