@@ -108,11 +108,12 @@ def test_a_later_quorum_with_far_less_progress_does_not_displace_an_earlier_one(
     assert scene.last("b").roster_id == "K-5"
 
 
-def test_going_on_with_a_reported_quorum_that_is_behind_is_an_event():
+@pytest.mark.parametrize("members", ["b", "bc"], ids=["all there", "one absent"])
+def test_going_on_with_a_reported_quorum_that_is_behind_is_an_event(members):
     scene = Scene("a")
     scene.ask("a", at(12, "K"))
     scene.close("a")
-    scene.hello("b", roster("K-2", "b"), 7, at(8, "K"), True)
+    scene.hello("b", roster("K-2", members), 7, at(8, "K"), True)
     scene.ask("b", at(9, "K"), intact=True, sure=True, quorum_id="K-2", attempt=7)
     assert isinstance(scene.last("b"), m.Train)
     assert "from step 12 to 9" in scene.events("regress")[0].text
