@@ -31,6 +31,8 @@ class Backward:
         """What could not be raised out of `backward()`."""
         self._reduced_on: object = None
         """The loader's batch at the last reduction."""
+        self.ignored: set[int] = set()
+        """The ids of parameters that are meant to differ between replicas."""
         self.inner_group: dist.ProcessGroup | None = None
         lifecycle.wrapped = True
         lifecycle.before_vote.append(self._check_vote)

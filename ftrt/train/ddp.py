@@ -99,7 +99,10 @@ class DistributedDataParallel(nn.Module):
         manager._resources.callback(self._reducer.close)
         place = (0, 1) if inner is None else (inner.rank(), inner.size())
         lifecycle.accumulation.rank, lifecycle.accumulation.ranks = place
-        manager._audit.watch(lambda: (p for n, p in module.named_parameters() if n not in ignored))
+        backward.ignored.update(id(p) for name, p in module.named_parameters() if name in ignored)
+        manager._audit.watch(
+            lambda: (p for p in module.parameters() if id(p) not in backward.ignored)
+        )
         if inner is not None and init_sync:
             held = () if broadcast_buffers is False else module.named_buffers()
             for name, tensor in itertools.chain(module.named_parameters(), held):
@@ -136,7 +139,7 @@ class DistributedDataParallel(nn.Module):
             self._backward.settle()
             self._reducer.prepare(self._lifecycle.forward(), self.require_backward_grad_sync)
 
-    # torch.compile must not trace it. Unlike torch.compiler.disable, this imports no compiler.
+    # Unlike torch.compiler.disable, this does not import the compiler along with us.
     _before_forward = torch._disable_dynamo(_before_forward)
 
 

@@ -76,9 +76,7 @@ class Fetcher:
         if options.get("num_workers"):
             options.setdefault("persistent_workers", True)  # through changes of membership
         if options.get("generator") is None:  # or each restart would draw from the global one
-            options["generator"] = torch.Generator().manual_seed(
-                random.SystemRandom().getrandbits(62)
-            )
+            options["generator"] = torch.Generator().manual_seed(torch.initial_seed())
         self._keys, self._steps = _Keys(plan, seeded), steps
         self._loader: DataLoader[Any] = DataLoader(
             batches,  # type: ignore[arg-type]

@@ -62,7 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._lifecycle is not None:
             self._siblings = _siblings.setdefault(self._lifecycle, self._siblings)
             self._siblings.add(self)
-            manager._audit.watch(self._parameters)
+            manager._audit.watch(self._audited)
 
     @property
     def scheduler(self) -> LRScheduler | None:
@@ -145,6 +145,10 @@ class Optimizer(torch.optim.Optimizer):
     def _parameters(self) -> Iterator[torch.Tensor]:
         for group in getattr(self.optim, "param_groups", ()):
             yield from group["params"]
+
+    def _audited(self) -> Iterator[torch.Tensor]:
+        ddp = self.manager._lifecycle.ddp
+        return (p for p in self._parameters() if ddp is None or id(p) not in ddp.ignored)
 
     def _gradients(self) -> list[torch.Tensor]:
         return [p.grad for p in self._parameters() if p.grad is not None]

@@ -504,7 +504,7 @@ def test_ignored_parameters_stay_local():
         module._ddp_params_and_buffers_to_ignore = ["4.bias"]
         return module
 
-    first, second = train(make, count=2, steps=1)
+    first, second = train(make, count=2, manager_options={"audit_every": 1})
     assert torch.equal(first[4].weight, second[4].weight)
     assert not torch.equal(first[4].bias, second[4].bias)
 

@@ -36,17 +36,16 @@ def finish(job, children):
     assert_exact([child.result() for child in children])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_kills_in_mid_step_joins_and_the_loss_of_the_whole_job(new_job, tmp_path, workers):
-    chance, directory = random.Random(workers), tmp_path / "checkpoints"
+def test_kills_in_mid_step_joins_and_the_loss_of_the_whole_job(new_job, tmp_path):
+    chance, directory = random.Random(0), tmp_path / "checkpoints"
     job = new_job(heartbeat_timeout_ms=60_000)
 
     def start(index, **options):
-        return job.start(index, replica, checkpoints=directory, num_workers=workers, **options)
+        return job.start(index, replica, checkpoints=directory, num_workers=index % 2, **options)
 
     children = [start(0), start(1)]
     await_size(children[0], 2)
-    for point in chance.sample(POINTS, 2 if workers else 4):
+    for point in chance.sample(POINTS, len(POINTS)):
         await_death(start(2, die=(chance.randint(2, 9), point)))
     children.append(start(2))
     await_size(children[2], 3)
