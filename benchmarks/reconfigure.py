@@ -4,8 +4,12 @@ import contextlib
 import functools
 import importlib
 import itertools
+import math
+import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -14,6 +18,7 @@ from benchmarks.harness import Row
 
 LIBRARIES = ("ftrt", "torchft")
 CALLS = 200
+PATIENCE_SECONDS = 25
 
 
 def worker(library: str, rank: int) -> None:
@@ -52,11 +57,23 @@ def worker(library: str, rank: int) -> None:
         pg.shutdown()
 
 
+def kill(pair: list[subprocess.Popen]) -> None:
+    for process in pair:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
 def ask(pair: list[subprocess.Popen], line: str) -> float:
-    """The slower rank's time."""
+    """The slower rank's time, or infinity from a pair that has hung or died."""
+    if any(process.poll() is not None for process in pair):
+        return math.inf
     for process in pair:
         print(line, file=process.stdin, flush=True)
-    answers = [next(a for a in process.stdout if a.startswith("seconds ")) for process in pair]
+    watchdog = threading.Timer(PATIENCE_SECONDS, kill, [pair])
+    watchdog.start()
+    answers = [next((a for a in p.stdout if a.startswith("seconds ")), "no inf") for p in pair]
+    watchdog.cancel()
     return max(float(answer.split()[1]) for answer in answers)
 
 
@@ -71,6 +88,7 @@ def run(quick: bool = False) -> list[Row]:
             command = [sys.executable, "-m", "benchmarks.reconfigure", "worker", library, str(rank)]
             environment = harness.environment(library) | {"GLOO_SOCKET_IFNAME": "lo"}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            pipes["start_new_session"] = True
             return stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
 
         pairs = {library: [start(library, rank) for rank in range(2)] for library in LIBRARIES}
@@ -85,6 +103,11 @@ def run(quick: bool = False) -> list[Row]:
             samplers = {library: functools.partial(sample, library, name) for library in LIBRARIES}
             harness.paired(samplers, 1)  # the first starts interpreters and opens connections
             ours, theirs = harness.paired(samplers, samples).values()
+            if math.isinf(ours):
+                raise RuntimeError(f"{measure}: ftrt gave no answer")
+            if math.isinf(theirs):
+                silent = f"torchft gave no answer in {PATIENCE_SECONDS} s"
+                return Row(measure, f"{ours * 1000:.2f} ms", silent, "not measured")
             return Row(
                 measure,
                 f"{ours * 1000:.2f} ms",
