@@ -32,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--steps",
         type=options.whole_number(4 * SYNC_EVERY),
-        default=240,
+        default=180,
         metavar="N",
-        help="the fewest steps; it goes on until the killed replica is back (default: 240)",
+        help="the fewest steps; it goes on until the killed replica is back (default: 180)",
     )
     dashboard.add_argument(parser)
 
