@@ -16,7 +16,7 @@ from ftrt.ckpt import codec, shard
 from ftrt.ckpt.directory import CheckpointDirectory
 from ftrt.ckpt.manifest import BadStream
 from ftrt.errors import ConfigError
-from ftrt.train.connect import _replica_store
+from ftrt.train.connect import replica_store
 from ftrt.train.manager import Manager
 from ftrt.train.replica import describe
 from ftrt.train.settings import at_least
@@ -69,7 +69,7 @@ class Checkpointer:
     def _resume(self) -> None:
         try:
             self._manager._registry.require_state()
-            own = self._manager._lifecycle._healer._own_state()
+            own = self._manager._lifecycle._healer.own_state()
             codec.encode(own, self._allow_pickle)  # fail now, not at the first checkpoint
             found = self._ranks.gather(self._directory.checkpoints())[0]
             ahead = [(step, name) for step, name in found if step > self._manager.current_step()]
@@ -104,7 +104,7 @@ class Checkpointer:
             except BadStream as error:
                 raise ConfigError(f"cannot load {path}: {error}") from None
         counts = state["manager"]
-        self._manager._lifecycle._healer._load(counts | {"user": state["user"]}, own, str(path))
+        self._manager._lifecycle._healer.load(counts | {"user": state["user"]}, own, str(path))
         self._manager.load_state_dict(counts)
         logger.info("%s: resumed from %s at step %d", self._replica.name, path, step)
         return True
@@ -225,7 +225,7 @@ class _Ranks:
     def __init__(self, manager: Manager, resources: ExitStack) -> None:
         self._replica, self._settings = manager._replica, manager._settings
         alone = self._settings.world_size == 1
-        self._store = None if alone else _replica_store(self._settings, resources)
+        self._store = None if alone else replica_store(self._settings, resources)
         self._count = 0
 
     def gather(self, value: Any) -> list[Any]:

@@ -26,7 +26,7 @@ _HOST_OPTION = "hostname or FTRT_HOST"
 
 def connect(settings: Settings, resources: ExitStack) -> tuple[Link, str, str]:
     """The link, the replica's name, and the host at which other replicas reach this rank."""
-    store = _replica_store(settings, resources) if settings.world_size > 1 else None
+    store = replica_store(settings, resources) if settings.world_size > 1 else None
     if settings.rank == 0:
         return _lead(settings, store, resources)
     assert store is not None
@@ -116,7 +116,7 @@ def _embed_lighthouse(settings: Settings, resources: ExitStack) -> str:
     return server.address()
 
 
-def _replica_store(settings: Settings, resources: ExitStack) -> dist.Store:
+def replica_store(settings: Settings, resources: ExitStack) -> dist.Store:
     """The launcher's store, under a prefix that no earlier Manager of this replica has used."""
     host, port = settings.store_host, settings.store_port
     if host is None or port is None:

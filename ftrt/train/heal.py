@@ -103,7 +103,7 @@ class Healer:
                     rank.overwriting()
 
         state: Any = None
-        own = self._own_state()
+        own = self.own_state()
         try:
             self._meet(order.roster)
             into = {"user": own} if order.in_place and own is not None else None
@@ -124,7 +124,7 @@ class Healer:
         if replica.vote(deadline=None).fault is not None:
             return
         try:
-            self._load(state, own, donor)
+            self.load(state, own, donor)
         except StateMismatch:
             raise
         except Exception as error:
@@ -138,14 +138,14 @@ class Healer:
         replica.telemetry.record("heal_seconds", seconds)
         replica.telemetry.record("heal_bytes", received_bytes)
 
-    def _own_state(self) -> dict[str, Any] | None:
+    def own_state(self) -> dict[str, Any] | None:
         try:
             return self._registry.save()
         except Exception:  # some state cannot be saved before it has been loaded once
             logger.debug("%s: no own state to heal into", self._replica.name, exc_info=True)
             return None
 
-    def _load(self, state: dict[str, Any], own: dict[str, Any] | None, donor: str) -> None:
+    def load(self, state: dict[str, Any], own: dict[str, Any] | None, donor: str) -> None:
         differences = tree.mismatches(state["user"], own)
         problem = f"the state of {donor} does not fit this replica"
         with self._replica.link as rank:

@@ -11,7 +11,15 @@ import traceback
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "pytest", "ftrt.train.manager", "ftrt.coord"]
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "pytest",
+        "torch.distributed.checkpoint",
+        "ftrt.train.loader",
+        "ftrt.train.ddp",
+        "ftrt.train.optimizer",
+    ]
 )
 _parent = None
 
