@@ -6,8 +6,6 @@ where it lies if it can be, or several small ones packed together.
 
 import ctypes
 import math
-import mmap
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,11 +15,9 @@ import torch
 from ftrt.ckpt.manifest import DTYPES, Blob
 
 FRAME_BYTES = 4 << 20
-_HUGE_FROM_BYTES = 4 << 20
 _ALIGNMENT = 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CPU = torch.device("cpu")
-_libc = ctypes.CDLL(None)
 
 
 class Piece(NamedTuple):
@@ -58,13 +54,8 @@ def plan(blobs: Sequence[Blob], frame_bytes: int = FRAME_BYTES) -> list[Frame]:
 
 
 def allocate(blob: Blob) -> torch.Tensor:
-    """Host memory for a blob, on huge pages: faulting small ones in costs more than the copy."""
-    tensor = torch.empty(blob.shape, dtype=DTYPES[blob.dtype], device=CPU)
-    if tensor.nbytes >= _HUGE_FROM_BYTES and sys.platform == "linux":
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
+    # Not on huge pages: asking for them made a receive three times slower on a virtual machine.
+    return torch.empty(blob.shape, dtype=DTYPES[blob.dtype], device=CPU)
 
 
 def memory(tensor: torch.Tensor) -> memoryview:
