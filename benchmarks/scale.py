@@ -77,6 +77,7 @@ def _clients(library: str, replicas: int, rounds: int, address: str, pid: int) -
 
     threading.excepthook = fail
     threading.stack_size(512 << 10)
+    sys.setswitchinterval(1.0)  # or each thread that waits for the GIL wakes 200 times a second
     with ThreadPoolExecutor(8) as pool:
         clients = list(pool.map(lambda _: client_type(address, PATIENCE), range(replicas)))
     threads = [threading.Thread(target=replica, args=pair) for pair in enumerate(clients)]
@@ -143,7 +144,7 @@ def _ms(seconds: float) -> str:
 
 def run(quick: bool = False) -> list[Row]:
     rows, ours = [], {}
-    effort = 10_000 if quick else 40_000
+    effort = 10_000 if quick else 25_000
     for replicas, factor, their_rounds in [(256, 4, 10), (1000, 15, 3)][: 1 if quick else 2]:
         ours[replicas] = measure("ftrt", replicas, effort // replicas)
         cpu, theirs = ours[replicas][0], measure("torchft", replicas, their_rounds)[0]

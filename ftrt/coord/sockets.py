@@ -78,6 +78,8 @@ class Router:
         self._on_message, self._on_disconnect = on_message, on_disconnect
         self._peers: dict[Peer, _Connection] = {}
         self._by_descriptor: dict[int, set[Peer]] = {}
+        self._owners: dict[int, _Connection] = {}
+        """Who has each descriptor now. Earlier holders' messages may still be queued."""
         self._suspects: dict[Peer, float] = {}
         self._gone: list[Peer] = []
         self._keepalive_at = self._wary_until = self._now = 0.0
@@ -130,10 +132,7 @@ class Router:
     def poll(self, now: float) -> bool:
         """Deliver what has arrived. True if it must be called again within a millisecond or so."""
         self._now = now
-        for event, descriptor in self._link.events():
-            self._strangers.pop(descriptor, None)
-            if event == zmq.EVENT_DISCONNECTED:
-                self._suspects |= dict.fromkeys(self._by_descriptor.get(descriptor, ()), now)
+        self._take_events()
         # Descriptors are reused at once, so only a failed send proves a death.
         for peer, since in list(self._suspects.items()):
             self.send_encoded(peer, _ALIVE)
@@ -160,6 +159,13 @@ class Router:
                 return bool(self._suspects)
         return True
 
+    def _take_events(self) -> None:
+        for event, descriptor in self._link.events():
+            if event == zmq.EVENT_DISCONNECTED:
+                self._strangers.pop(descriptor, None)
+                self._owners.pop(descriptor, None)
+                self._suspects |= dict.fromkeys(self._by_descriptor.get(descriptor, ()), self._now)
+
     @property
     def peers(self) -> int:
         return len(self._peers)
@@ -178,9 +184,12 @@ class Router:
             frame = first.bytes
             descriptor, ip = first.get(zmq.SRCFD), first.get("Peer-Address")  # type: ignore[call-overload]
             connection = _Connection(descriptor, ip, self._now, traffic.Account(self._now))
+            self._take_events()
             self._peers[peer] = connection
             self._by_descriptor.setdefault(descriptor, set()).add(peer)
-            if descriptor not in self._link.connections:  # it may have closed already
+            if descriptor in self._link.connections:
+                self._owners[descriptor] = connection
+            else:  # it has closed already
                 self._suspects[peer] = self._now
         several_frames = self._link.skip_extra_frames()
         if not self._admit(connection, len(frame)):
@@ -212,17 +221,17 @@ class Router:
         return not connection.muted
 
     def _audit(self) -> None:
+        self._take_events()
         for descriptor in self._link.connections:
-            peers = [self._peers[peer] for peer in self._by_descriptor.get(descriptor, ())]
-            if len(peers) > 1:  # one of them is about to be found dead
-                continue
-            stranger = self._strangers.setdefault(descriptor, traffic.Account(self._now))
-            account = peers[0].account if peers else stranger
+            if (owner := self._owners.get(descriptor)) is not None:
+                account = owner.account
+            else:
+                account = self._strangers.setdefault(descriptor, traffic.Account(self._now))
             with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
                 if self._is_ours(tcp) and account.overdrawn(tcp, self._ping_s, self._now):
                     traffic.cut(tcp)
-                    for connection in peers:
-                        connection.muted = True
+                    if owner is not None:
+                        owner.muted = True
 
     def _is_ours(self, tcp: socket.socket) -> bool:
         return bool(tcp.getsockname()[1:2] == (self.port,) and tcp.getpeername())
@@ -230,14 +239,13 @@ class Router:
     def _hang_up(self, peer: Peer) -> None:
         """ZeroMQ cannot close one connection, so shut its descriptor while it is surely that."""
         connection = self._peers.get(peer)
-        if connection is None or connection.hung_up or peer in self._suspects:
+        if connection is None or connection.hung_up:
             return
-        descriptor = connection.descriptor
-        if self._by_descriptor[descriptor] == {peer} and descriptor in self._link.connections:
-            connection.hung_up = True
-            with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
-                if self._is_ours(tcp):
-                    traffic.cut(tcp)
+        connection.hung_up = True
+        with contextlib.suppress(OSError), traffic.borrowed(connection.descriptor) as tcp:
+            self._take_events()
+            if self._owners.get(connection.descriptor) is connection and self._is_ours(tcp):
+                traffic.cut(tcp)
 
     def _drop(self, peer: Peer) -> None:
         if (connection := self._peers.pop(peer, None)) is not None:
