@@ -6,7 +6,6 @@ backward pass goes on. These buckets follow from the model alone, and overlap th
 """
 
 import zlib
-from collections import Counter
 
 import torch
 from torch import Tensor
@@ -32,13 +31,16 @@ class ShardReducer:
         self._device = dtensor.local(self.parameters[0]).device
         self._checked_roster: object = None
         self.mismatch: ConfigError | None = None
-        self._arrivals: Counter[int] = Counter()
+        self._arrivals: set[int] = set()
         self._started: list[buckets.Bucket] = []
         self._works: list[Work] = []
 
     def arrived(self, parameter: Tensor, step: Step) -> None:
         """A gradient is there: start the buckets that are complete, in their order."""
-        self._arrivals[id(parameter)] += 1
+        self._arrivals.add(id(parameter))
+        if self._group_of[id(parameter)] < len(self._started):
+            self._early = 0  # so that it costs one step only
+            step.report(RuntimeError("a gradient grew after its reduction had begun"))
         if self._group_of[id(parameter)] != len(self._started):
             return
         while len(self._started) < self._early and all(
@@ -49,20 +51,14 @@ class ShardReducer:
     @torch.no_grad()
     def reduce(self, step: Step) -> None:
         """Finish. In a failed step, the gradients stay this replica's own."""
-        # A module that ran twice delivers its gradient in parts, perhaps after its bucket left.
-        early = (parameter for bucket in self._started for parameter in bucket.parameters)
-        too_early = any(self._arrivals[id(parameter)] > 1 for parameter in early)
-        self._start_rest(step)
+        while len(self._started) < len(self._groups):
+            self._start_next(step)
         here = [parameter.grad is not None for parameter in self.parameters]
-        flags = torch.tensor([*here, too_early], dtype=torch.int32, device=self._device)
+        flags = torch.tensor(here, dtype=torch.int32, device=self._device)
         self._works.append(step.allreduce(flags, ReduceOp.MAX, False))
         filled = self.wait()
-        *used, again = (flags > 0).tolist()
-        if again:
-            self._early = 0
-            self._start_rest(step)
-            filled = self.wait()
         if not step.failed:
+            used = (flags > 0).tolist()
             for bucket in filled:
                 bucket.give_back(used, as_views=False)
 
@@ -73,10 +69,6 @@ class ShardReducer:
         for work in works:
             work.wait()
         return started
-
-    def _start_rest(self, step: Step) -> None:
-        while len(self._started) < len(self._groups):
-            self._start_next(step)
 
     @torch.no_grad()
     def _start_next(self, step: Step) -> None:

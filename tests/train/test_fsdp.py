@@ -28,7 +28,7 @@ from tests.train.sharded_training import (
 )
 
 DATASET = torch.cat([samples(index) for index in range(5)])
-WIDE = 60_000
+WIDE = 54_000
 """Gives a block's gradients a bucket of their own, which starts during the backward pass."""
 
 
@@ -261,7 +261,7 @@ class CountingGroup(ProcessGroupWrapper):
 
 
 def count_values_sent(replica):
-    """For each route: by the time that the first layer's gradient is due, and in all."""
+    """As shares of the model: by the time that the first layer's gradient is due, and in all."""
     model, counts = Net(hidden=WIDE), []
     shard(model)
     group, optim = CountingGroup(pg=ftrt.ProcessGroupGloo()), new_optimizer(model)
@@ -272,18 +272,15 @@ def count_values_sent(replica):
     model.first.register_forward_hook(watch)
     with new_manager(replica, model, optim, pg=group) as manager:
         ftrt.replicate(manager, model)
-        for route in [(0, 1), (1, 0, 1), (1, 0, 1)]:
-            group.values = 0
-            loss(model, samples(), route=route).backward()
-            counts.append(group.values)
-            assert manager.should_commit()
-    return torch.tensor(counts) / sum(parameter.numel() for parameter in model.parameters())
+        loss(model, samples()).backward()
+        assert manager.should_commit()
+    size = sum(parameter.numel() for parameter in model.parameters())
+    return counts[0] / size, group.values / size
 
 
-def test_buckets_overlap_the_backward_pass_until_one_left_too_early(processes, new_lighthouse):
-    shares, _ = run_replicas(processes, new_lighthouse(2), 2, count_values_sent, ranks=1)
-    assert shares[0] > 0.2 and shares[4] == 0
-    assert shares[1::2].round().tolist() == [1, 2, 1]
+def test_buckets_leave_while_the_backward_pass_goes_on(processes, new_lighthouse):
+    (early, in_all), _ = run_replicas(processes, new_lighthouse(2), 2, count_values_sent, ranks=1)
+    assert early > 0.2 and in_all == pytest.approx(1, abs=1e-3)
 
 
 def misuse(replica):
