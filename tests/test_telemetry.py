@@ -115,7 +115,8 @@ def test_a_job_arrives_at_a_collector_and_in_the_profiler(
     children = [processes.start(train, index, lighthouse, env=env) for index in range(2)]
     ranges = [child.result() for child in children]
     for names in ranges:
-        assert names.count("ftrt::step") >= 4 and {"ftrt::round", "ftrt::heal"} <= set(names)
+        assert names.count("ftrt::step") >= 4 and "ftrt::round" in names
+    assert [names.count("ftrt::heal") for names in ranges] == [0, 1]
 
     commits = [e for e in collector.events("ftrt.commit") if e["replica_id"] == "r1"]
     assert [(e["step"], e["committed"]) for e in commits if e["committed"]] == [

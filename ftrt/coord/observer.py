@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ftrt.coord.custom.assembly import Assembly, Attendee
 from ftrt.coord.job import Event
 from ftrt.coord.lighthouse import Lighthouse
-from ftrt.coord.members import Member
+from ftrt.coord.members import Member, listed
 from ftrt.coord.pace import Pace
 from ftrt.coord.status import EventStatus, ReplicaStatus, Status
 
@@ -101,7 +101,7 @@ class Observer:
         shown = max(2, SHOWN_CHANGES // (len(self._living) + len(self._gone) + 1))
         asking: list[Replica] = [*job.asking, *assembly.asking]
         lost_s = pace.lost_s(now)
-        waiting_for = assembly.waiting_for() if custom else self._reason()
+        waiting_for = assembly.waiting_for() if custom else self._reason(now)
         return Status(
             replicas=[self._row(t, shown, now) for t in sorted(self._living.values(), key=_order)],
             step=assembly.step if custom else job.step,
@@ -129,8 +129,14 @@ class Observer:
             event_counts=dict(self._counts),
         )
 
-    def _reason(self) -> str:
-        return self._lighthouse.rounds.waiting_for().reason
+    def _reason(self, now: float) -> str:
+        job, waiting = self._job, self._lighthouse.rounds.waiting_for()
+        # The others wait for a frozen member inside a collective, where no round sees them.
+        since = now - job.settings.heartbeat_timeout_s / 2
+        silent = [m for m in job.incumbents - job.absent if m.heard_at < since]
+        if waiting.starved or not silent:
+            return waiting.reason
+        return f"{listed(silent)}, silent for {now - max(m.heard_at for m in silent):.1f} s"
 
     def _unix(self, at: float) -> float:
         return round(self._epoch_s + at, 3)

@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ftrt.coord import dashboard
+from ftrt.coord.admin import fetch_status
 from ftrt.coord.dashboard import Dashboard
 from ftrt.coord.pace import MAX_POINTS, Pace
 from tests.coord.serving import LONG, Tap, host_and_port
@@ -71,6 +72,12 @@ def test_a_death_and_a_heal_show_in_the_status_and_the_metrics(bench, processes,
     assert metrics["ftrt_replica_seconds_total", "r1", "down"] == down_s > 0
     job.finish(children)
     wait_until(lambda: [r["state"] for r in status_of(board)["gone"]] == ["left"] * 2)
+
+
+def test_a_frozen_replica_is_named_while_the_others_wait_in_a_collective(processes, tmp_path):
+    job = Job(processes, tmp_path, heartbeat_timeout_ms=3000)
+    job.start_all(2)[1].signal(signal.SIGSTOP)
+    wait_until(lambda: fetch_status(job.address).waiting_for.startswith("r1, silent for"), 30)
 
 
 def test_pace_counts_only_the_time_of_committed_steps():

@@ -56,7 +56,10 @@ function drawHeadline(states) {
     headline("waiting", `Waiting ${duration(status.waited_s)}`, sentence);
   } else if (!states.training) {
     headline(states.down ? "down" : "waiting", states.down ? "Down" : "Waiting", sentence);
-  } else if (status.committed_s && !status.steps_per_second) {
+  } else if (
+    (status.committed_s && !status.steps_per_second) ||
+    status.replicas.some((replica) => replica.up_to_date && overdue(replica))
+  ) {
     headline("waiting", "Stalled", sentence);
   } else {
     headline("training", "Training", sentence);
