@@ -165,8 +165,7 @@ def replica(
             optimizer.zero_grad()
             for indices, x in share:
                 reach("forward")
-                if die:
-                    x.requires_grad_().register_hook(lambda _: reach("backward"))
+                x.requires_grad_().register_hook(lambda _: reach("backward"))
                 model(indices, x).backward()
                 batches += 1
             samples = training.clip()
