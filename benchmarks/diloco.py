@@ -274,7 +274,7 @@ def beside_torchft(steps: int = 24) -> list[Row]:
 
 def run(quick: bool = False) -> list[Row]:
     try:
-        return on_a_slow_link(100 if quick else 1000, quick) + beside_torchft()
+        return on_a_slow_link(100 if quick else 600, quick) + beside_torchft()
     except links.Unavailable as reason:
         print(f"skipped: {reason}", file=sys.stderr)
         return []
