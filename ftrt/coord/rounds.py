@@ -67,7 +67,7 @@ class Rounds:
         holders = self._audited(recovery.best_holders(ready, job.origin))
         ready = [member for member in ready if member in job.asking]
         if len(ready) >= job.settings.min_replicas:
-            self._leave_out_late()
+            self._stop_waiting()
             self._answer(ready, holders)
 
     def waiting_for(self) -> Waiting:
@@ -160,14 +160,11 @@ class Rounds:
                 self._membership.remove(member, "its parameters keep diverging")
         return right
 
-    def _leave_out_late(self) -> None:
+    def _stop_waiting(self) -> None:
+        """The late stay incumbents until a quorum trains: a heal may yet lose every other one."""
         job = self._job
-        late = job.incumbents - job.asking
-        if late:
-            job.record("late", f"going on without {listed(late)}: late", warning=True)
-            job.incumbents -= late
-            if job.quorum is not None:
-                job.quorum.intact = False
+        if job.quorum is not None and not job.incumbents <= job.asking:
+            job.quorum.intact = False
         job.awaited, job.deadline = set(), None
 
     def _answer(self, ready: list[Member], holders: list[Member]) -> None:
@@ -233,6 +230,8 @@ class Rounds:
 
     def _train(self, holders: list[Member], heal_next: bool) -> None:
         job, quorum, version = self._job, self._job.quorum, _version_of(holders)
+        if late := job.incumbents - job.asking:
+            job.record("late", f"going on without {listed(late)}: late", warning=True)
         roster = None
         if not (
             quorum is not None

@@ -100,6 +100,21 @@ def test_a_newcomer_waits_for_a_replica_that_backs_off_with_the_only_state():
     assert not scene.all("c", m.Train)
 
 
+def test_a_late_member_is_still_needed_if_the_others_die_before_a_new_quorum_trains():
+    scene = Scene("ab")
+    scene.ask("a b", at(7))
+    scene.hello("c")
+    scene.ask("c", FRESH)
+    scene.ask("b", at(8))
+    scene.wait(61)
+    assert isinstance(scene.last("b"), m.Export)
+    scene.close("b")
+    scene.wait(61)
+    assert not scene.all("c", m.Train)
+    scene.ask("a", at(8))
+    assert isinstance(scene.last("a"), m.Export)
+
+
 def test_a_later_quorum_with_far_less_progress_does_not_displace_an_earlier_one():
     scene = Scene()
     scene.hello("a", roster("K-3", "a"), 11, at(12, "K"), True)
