@@ -77,7 +77,6 @@ def _clients(library: str, replicas: int, rounds: int, address: str, pid: int) -
 
     threading.excepthook = fail
     threading.stack_size(512 << 10)
-    sys.setswitchinterval(1.0)  # or each thread that waits for the GIL wakes 200 times a second
     with ThreadPoolExecutor(8) as pool:
         clients = list(pool.map(lambda _: client_type(address, PATIENCE), range(replicas)))
     threads = [threading.Thread(target=replica, args=pair) for pair in enumerate(clients)]

@@ -32,9 +32,10 @@ QUORUM_TICK_MS = 100
 HEARTBEAT_TIMEOUT_MS = 5000
 REST_PER_WORK = 50
 """Timelines and the status each take at most one part in this many of the lighthouse's time."""
+STEADY_REST_PER_WORK = 500
 ALWAYS_FRESH_REPLICAS = 32
 PAUSE_PER_PEER_S = 4e-6
-LONGEST_PAUSE_S = 0.004
+LONGEST_PAUSE_S = 0.016
 
 _Request = FromReplica | ToAssembly | GetStatus | Kill
 
@@ -75,7 +76,8 @@ class LighthouseServer:
         if port == 0:  # no running job can know this address
             self._machine.job.settled_at = 0.0
         self._observer = Observer(self._machine, self._assembly, now, epoch_s)
-        self._sample_at = self._status_until = now
+        self._sampled_at = self._status_until = now
+        self._sample_cost_s, self._eventful = 0.0, False
         self._status = zmq.Frame(b"")
         self._members: tuple[Members, zmq.Frame] | None = None
         allow_many_descriptors()
@@ -141,10 +143,13 @@ class LighthouseServer:
             level = logging.WARNING if event.warning else logging.INFO
             logger.log(level, "%s", event.text if event.text.isprintable() else repr(event.text))
         self._observer.record(events)
-        if (now := time.monotonic()) >= self._sample_at or up_to_date:
+        self._eventful |= bool(events)
+        rest_s = self._sample_cost_s * (REST_PER_WORK if self._eventful else STEADY_REST_PER_WORK)
+        if (now := time.monotonic()) >= self._sampled_at + min(rest_s, 5.0) or up_to_date:
             worked = time.thread_time()
             self._observer.sample(now)
-            self._sample_at = now + (time.thread_time() - worked) * REST_PER_WORK
+            self._sampled_at, self._sample_cost_s = now, time.thread_time() - worked
+            self._eventful = False
 
     def _send(self, outgoing: Iterable[tuple[Peer, Message]]) -> None:
         for peer, message in outgoing:
