@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.distributed.utils import _recursive_to
 from torch.nn.parameter import is_lazy
 
@@ -140,7 +141,7 @@ class DistributedDataParallel(nn.Module):
             self._reducer.prepare(self._lifecycle.forward(), self.require_backward_grad_sync)
 
     # Unlike torch.compiler.disable, this does not import the compiler along with us.
-    _before_forward = torch._disable_dynamo(_before_forward)
+    _before_forward = _disable_dynamo(_before_forward)
 
 
 def _check_module(module: nn.Module) -> None:

@@ -46,6 +46,13 @@ def train(make, loss=loss_of, count=3, steps=4, make_optimizer=sgd, manager_opti
     return together(count, body, **manager_options or {})
 
 
+def wrap(connect, module, pg=None):
+    inner = sgd(module.parameters())
+    manager = connect(pg, model=module, optim=inner)
+    model = ftrt.DistributedDataParallel(manager, module, **TINY)
+    return manager, model, ftrt.Optimizer(manager, inner)
+
+
 @contextlib.contextmanager
 def alone(module, pg=None, **ddp):
     inner = sgd(module.parameters())
@@ -163,10 +170,7 @@ def test_activation_checkpointing(reentrant):
 def test_a_script_that_goes_round_the_wrapper_still_heals_and_reduces(call):
     def body(index, connect):
         module = seeded(mlp, index)
-        inner = sgd(module.parameters())
-        manager = connect(model=module, optim=inner)
-        model = ftrt.DistributedDataParallel(manager, module, **TINY)
-        optimizer = ftrt.Optimizer(manager, inner)
+        manager, model, optimizer = wrap(connect, module)
         for _ in range(4):
             optimizer.zero_grad()
             loss_of(
@@ -188,10 +192,8 @@ def test_a_gradient_that_grows_after_its_bucket_left_drops_the_step_everywhere()
 
     def body(index, connect):
         module = seeded(make)
-        inner = sgd(module.parameters())
-        manager = connect(model=module, optim=inner)
-        model = ftrt.DistributedDataParallel(manager, module, **TINY)
-        optimizer, verdicts = ftrt.Optimizer(manager, inner), []
+        manager, model, optimizer = wrap(connect, module)
+        verdicts = []
         while (step := manager.current_step()) < 4:
             optimizer.zero_grad()
             loss(model, step, index).backward()
@@ -209,10 +211,7 @@ def test_accumulation(style):
 
     def body(index, connect):
         module = seeded(mlp, index)
-        inner = sgd(module.parameters())
-        manager = connect(model=module, optim=inner)
-        model = ftrt.DistributedDataParallel(manager, module, **TINY)
-        optimizer = ftrt.Optimizer(manager, inner)
+        manager, model, optimizer = wrap(connect, module)
         for step in range(3):
             optimizer.zero_grad(set_to_none=style != "keep the zeros")
             for part in range(3):
@@ -244,10 +243,8 @@ def test_gradients_that_were_never_reduced_do_not_commit():
 def test_a_failure_in_the_first_of_several_buckets():
     def body(index, connect):
         module, group = seeded(mlp, index), FakeProcessGroupWrapper(ProcessGroupGloo())
-        inner = sgd(module.parameters())
-        manager = connect(group, model=module, optim=inner)
-        model = ftrt.DistributedDataParallel(manager, module, **TINY)
-        optimizer, verdicts = ftrt.Optimizer(manager, inner), []
+        manager, model, optimizer = wrap(connect, module, group)
+        verdicts = []
         while (step := manager.current_step()) < 4:
             optimizer.zero_grad()
             if len(verdicts) == 2:
