@@ -110,6 +110,8 @@ class _Collector(logging.Filter):
             self._exporting[threading.get_ident()] = time.monotonic()
             try:
                 result = export(*args, **kwargs)
+            except Exception as error:  # older exporters raise; the SDK reads no result
+                return self._complain(str(error))
             finally:
                 del self._exporting[threading.get_ident()]
             if self.failing and result.name == "SUCCESS":

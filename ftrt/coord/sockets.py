@@ -150,8 +150,8 @@ class Router:
             if not count % 64 and self._growth.noticed(time.monotonic()):
                 self._audit()
             # Asking first costs a system call a message; not asking, an exception a batch.
-            if (count > 1 or self._link.readable()) and (peer := self._next_peer()):
-                self._read(peer)
+            if (count > 1 or self._link.readable()) and (sender := self._next_peer()):
+                self._read(sender)
             elif self._gone:
                 self._drop(self._gone.pop())
             else:
@@ -182,7 +182,7 @@ class Router:
         else:
             first = self._socket.recv(copy=False)
             frame = first.bytes
-            descriptor, ip = first.get(zmq.SRCFD), first.get("Peer-Address")  # type: ignore[call-overload]
+            descriptor, ip = first.get(zmq.SRCFD), str(first.get("Peer-Address"))
             connection = _Connection(descriptor, ip, self._now, traffic.Account(self._now))
             self._take_events()
             self._peers[peer] = connection

@@ -45,7 +45,7 @@ _HEADERS = {
 # What a visitor's bad request makes aiohttp log is no news about the job.
 _http_logger = logging.getLogger("ftrt.dashboard.http")
 _http_logger.addFilter(
-    lambda record: not (record.exc_info and "http_exceptions" in record.exc_info[0].__module__)  # type: ignore[union-attr]
+    lambda record: not (record.exc_info and "http_exceptions" in record.exc_info[0].__module__)
 )
 
 
