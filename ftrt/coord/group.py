@@ -193,6 +193,9 @@ class Group:
             if self._released:
                 self._outbox.append((rank, Released()))
             return
+        if leave.clean and leave.idle and self._awaits_verdict():
+            self._voted_attempt = self._attempt
+            self._verdict = Verdict(self._turn, Fault("others", f"rank {rank} has shut down"))
         known = self._connected and not self._lost and self._ended is None
         quorum_id = self._roster.id if self._roster else ""
         self._to_lighthouse(replace(leave, quorum_id=quorum_id, voted_attempt=self._voted_attempt))

@@ -137,6 +137,8 @@ class Leave(Message, frozen=True):
     version: Version | None = None
     quorum_id: Name = ""
     voted_attempt: Count = 0
+    idle: bool = False
+    """Its open step is one that no replica trains, so leaving it aborts nothing."""
 
 
 # The answers to an Ask.

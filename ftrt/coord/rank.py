@@ -230,11 +230,12 @@ class Rank:
         self._heals += 1
         self._healed_step = self.version.step
 
-    def leave(self, cause: str | None) -> None:
+    def leave(self, cause: str | None, idle: bool = False) -> None:
         """For good. `cause` is what went wrong, if anything."""
         self._request = None
         reason = Fault.of("own", cause or "").cause
-        self.outbox.append(Leave(cause is None, reason, self.version if self.valid else None))
+        version = self.version if self.valid else None
+        self.outbox.append(Leave(cause is None, reason, version, idle=idle))
 
     def _send(self, request: Ask | Vote) -> None:
         self._request = request
