@@ -29,6 +29,8 @@ class Accumulation:
         """Each wrapper adds one. It hears of every batch before the script does, then of None."""
         self.at_share_end: list[Callable[[], None]] = []
         """Called while `batch` is still the last one, to reduce if no backward pass did."""
+        self.at_restart: list[Callable[[], None]] = []
+        """Called when a share that did not commit is left, and its gradients are gone."""
         self.backwards = 0
         """Wrappers add to it in every backward pass, so that the loader can notice misuse."""
 

@@ -32,9 +32,12 @@ class Audit:
         """None unless an audit is due at `step`."""
         if not self.every or step == 0 or step % self.every:
             return None
+        tensors = self.parameters()
+        return fingerprint(tensors) if tensors else None
+
+    def parameters(self) -> list[torch.Tensor]:
         sources = self._only or self._sources or [self._fallback]
-        tensors = {id(tensor): tensor for source in sources for tensor in source()}
-        return fingerprint(tensors.values()) if tensors else None
+        return list({id(tensor): tensor for source in sources for tensor in source()}.values())
 
 
 @torch.no_grad()

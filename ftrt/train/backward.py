@@ -1,5 +1,7 @@
 """Follows each backward pass through all the DistributedDataParallel models of one manager."""
 
+import logging
+
 import torch
 import torch.distributed as dist
 from torch.autograd import Variable
@@ -9,6 +11,8 @@ from ftrt.train.audit import Source
 from ftrt.train.lifecycle import Lifecycle
 from ftrt.train.reducer import Reducer
 from ftrt.train.step import Step
+
+logger = logging.getLogger("ftrt")
 
 _UNREDUCED = (
     "this step's gradients were never averaged over the replicas: run its last forward and "
@@ -33,6 +37,9 @@ class Backward:
         """The loader's batch at the last reduction."""
         self.ignored: set[int] = set()
         """The ids of parameters that are meant to differ between replicas."""
+        self._witness: tuple[Step, torch.Tensor, int] | None = None
+        """A parameter, and its version when that step's gradients were reduced."""
+        self._warned = False
         self.inner_group: dist.ProcessGroup | None = None
         lifecycle.wrapped = True
         lifecycle.before_vote.append(self._check_vote)
@@ -51,6 +58,7 @@ class Backward:
     def add(self, reducer: Reducer) -> None:
         self._reducers.append(reducer)
         self._accumulation.listeners.append(reducer.weigh)
+        self._accumulation.at_restart.append(reducer.forget_unreduced)
         self._lifecycle.after_drop.append(reducer.restore_buffers)
 
     def reached(self, reducer: Reducer) -> Step | None:
@@ -121,6 +129,8 @@ class Backward:
                 due = self._agree(step, wanted)
             for reducer in due:
                 reducer.reduce(step)
+                if reducer.parameters:
+                    self._witness = step, reducer.parameters[0], reducer.parameters[0]._version
         except Exception as error:
             step.report(error)
 
@@ -142,6 +152,17 @@ class Backward:
             elif here:
                 reducer.discard(to_none=not failed)
         return due
+
+    def check_unvoted(self) -> None:
+        """A step that ends with no vote, as after an overflow, should have changed no weights."""
+        if self._witness is not None and not self._warned:
+            step, parameter, version = self._witness
+            if step is self._lifecycle.open_step and parameter._version != version:
+                self._warned = True
+                logger.warning(
+                    "the weights changed without a vote, so a failed step would be applied too: "
+                    "step through ftrt.Optimizer, or only if manager.should_commit()"
+                )
 
     def _check_vote(self) -> None:
         self.settle()

@@ -229,13 +229,19 @@ class _Ranks:
         self._count = 0
 
     def gather(self, value: Any) -> list[Any]:
-        """No timeout: a rank may be reading a large checkpoint, and a dead one ends the wait."""
+        """Only the first times out: later a rank may be reading, and a dead one ends the wait."""
         if self._store is None:
             return [value]
         self._count += 1
         keys = [f"checkpointer/{self._count}/{rank}" for rank in range(self._settings.world_size)]
         self._store.set(keys[self._settings.rank], json.dumps(value))
+        limit_s, began = self._settings.connect_timeout_s, time.monotonic()
         while not self._store.check(keys):
+            if self._count == 1 and time.monotonic() - began > limit_s:
+                raise TimeoutError(
+                    f"not all ranks began to resume within {limit_s:g} s (connect_timeout): "
+                    "every rank of a replica must make a Checkpointer"
+                )
             self._replica.raise_if_ended()
             time.sleep(0.005)
         return [json.loads(data) for data in self._store.multi_get(keys)]

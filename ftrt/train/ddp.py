@@ -98,6 +98,14 @@ class DistributedDataParallel(nn.Module):
         backward.add(self._reducer)
         backward.inner_group = inner
         manager._resources.callback(self._reducer.close)
+        manager._registry.add_wrapped(
+            module,
+            {
+                "bucket_cap_mb": bucket_cap_mb or 25,
+                "should_quantize": bool(should_quantize),
+                "broadcast_buffers": bool(forward_sync_buffers),
+            },
+        )
         place = (0, 1) if inner is None else (inner.rank(), inner.size())
         lifecycle.accumulation.rank, lifecycle.accumulation.ranks = place
         backward.ignored.update(id(p) for name, p in module.named_parameters() if name in ignored)

@@ -45,6 +45,7 @@ def replicate(manager: Manager, fsdp_model: M) -> M:
             "needs its rank and world_size (or RANK and WORLD_SIZE)"
         )
     _Replication(manager, fsdp_model, modules, groups)
+    manager._registry.add_wrapped(fsdp_model, {})
     _replicated.update(modules)
     return fsdp_model
 

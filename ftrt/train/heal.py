@@ -67,6 +67,7 @@ class Healer:
             self._registry.begin_read(replica.settings.timeout_s)
             self._exported = {"batches_committed": replica.batches_committed}
             self._exported["user"] = self._registry.save()
+            self._exported["wrapping"] = self._registry.save_wrapping()
             metadata = replica.transport.metadata()
         except Exception as error:
             self._release()
@@ -125,6 +126,7 @@ class Healer:
             return
         try:
             self.load(state, own, donor)
+            registry.load_wrapping(state["wrapping"])
         except StateMismatch:
             raise
         except Exception as error:

@@ -1,5 +1,6 @@
 """When a step begins and ends. This is what Optimizer, DDP and the other wrappers build on."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ftrt.train.backward import Backward
 
 TOO_FEW_PAUSE_S = 0.25
+NO_STEP = "no step has begun: call start_quorum() or the optimizer's zero_grad() first"
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Lifecycle:
         self.before_update: list[Callable[[Source], None]] = []
         """The same, for an optimizer that is about to update these parameters."""
         self.before_zeroing: list[Callable[[], None]] = []
+        self.before_collective: list[Callable[[], None]] = []
         self.after_drop: list[Callable[[Step], None]] = []
         """They undo what a dropped step changed."""
         self.before_first_round: list[Callable[[], None]] = []
@@ -56,8 +59,15 @@ class Lifecycle:
         self._forward_seen = False
         self._forward_pending = False
         """A forward pass has run whose gradients are still to come, so state must not move."""
-        self._requests_lead: bool | None = None
-        """Whether the loop calls `zero_grad()` before its forward pass, not after its `step()`."""
+        self._collectives_lead = False
+        """A collective began the first step, so one after `zero_grad()` belongs to the next step.
+
+        Every replica runs the same loop, so a joiner and the others come to the same answer.
+        """
+        self._reports_seen = 0
+        """The open step's own errors at the last `start_quorum` that it ignored."""
+        self._too_few_since: float | None = None
+        self._thread = threading.get_ident()
 
     @property
     def open_step(self) -> Step | None:
@@ -67,7 +77,10 @@ class Lifecycle:
     def start_quorum(self, request: Request) -> None:
         step = self.open_step
         if step is not None and not step.reduced and step.fatal is None:
-            return
+            # A repeat within the step, unless the script keeps giving up and starting over.
+            seen, self._reports_seen = self._reports_seen, step.reports
+            if not 0 < seen < step.reports:
+                return
         self._close_last_step()
         if earlier := self.request:  # such as the script's own call, before the optimizer's
             request.allow_heal &= earlier.allow_heal
@@ -80,8 +93,10 @@ class Lifecycle:
 
     def forward(self) -> Step:
         """A wrapped model is about to run with gradients on."""
-        step = self.open_step or self.begin()
+        given_up = self._reports_seen > 0 and self.accumulation.batch is None
+        step = (None if given_up else self.open_step) or self.begin()
         self._forward_pending = self._forward_seen = True
+        step.surplus = False
         return step
 
     def backward(self) -> Step:
@@ -102,13 +117,21 @@ class Lifecycle:
         return step
 
     def for_collective(self) -> Step:
+        for check in self.before_collective:
+            check()
+        return self.for_work()
+
+    def for_work(self) -> Step:
         """The step whose group a collective uses: after a vote, still that vote's step."""
         late, self._forward_pending = self._forward_pending, False
         if self.step is None:
-            return self.begin(can_move=self.request is not None and not late)
+            if self.request is None and all(p.grad is None for p in self._audit.parameters()):
+                raise RuntimeError(NO_STEP)
+            self._collectives_lead = self.request is not None and not late
+            return self.begin(can_move=self._collectives_lead)
         if self.postponed and not self.wrapped:
             return self.begin(can_move=False)
-        if self.request is not None and (late or self._requests_lead):
+        if self.request is not None and (late or self._collectives_lead):
             return self.begin(can_move=not late)
         return self.step
 
@@ -135,17 +158,14 @@ class Lifecycle:
         replica, last = self._replica, self.step
         self._close_last_step()
         request, self.request, self.postponed = self.request, None, False
-        if self._requests_lead is None:
-            self._requests_lead = request is not None
+        self._reports_seen = 0
         request = request or Request()
         if last is not None:
             last.drain()
-            if last.too_few:
-                time.sleep(TOO_FEW_PAUSE_S)
+            self._wait_for_more(last)
         if can_move:
             self._forward_pending = False
-            while self.before_first_round:
-                self.before_first_round.pop(0)()
+            self._prepare_first_round()
             if replica.rank.valid:
                 for hook in self.between_steps:
                     hook()
@@ -171,11 +191,41 @@ class Lifecycle:
             self.asked_about()
         return step
 
+    def current_step(self) -> int:
+        """A loop that tests the step number must see that of the checkpoint that it resumes."""
+        if self.before_first_round and threading.get_ident() == self._thread:
+            self._prepare_first_round()
+        return self._replica.rank.version.step
+
+    def _wait_for_more(self, last: Step) -> None:
+        """Steps under `min_replica_size` are dropped, slowly, until the quorum timeout."""
+        if not last.too_few:
+            self._too_few_since = None
+            return
+        settings, now = self._replica.settings, time.monotonic()
+        self._too_few_since = self._too_few_since or now
+        if (waited_s := now - self._too_few_since) >= settings.quorum_timeout_s:
+            self._too_few_since = None
+            raise TimeoutError(
+                f"{self._replica.name}: no step for {waited_s:.1f} s: {last.contributors} "
+                f"replicas are training, and min_replica_size is {settings.min_replica_size}"
+            )
+        time.sleep(TOO_FEW_PAUSE_S)
+
+    def _prepare_first_round(self) -> None:
+        while self.before_first_round:
+            self.before_first_round.pop(0)()
+
+    @property
+    def idle(self) -> bool:
+        """Whether nobody can be waiting for this rank to train the open step."""
+        return self.step is not None and self.step.surplus
+
     def finish(self) -> None:
         """The script is done. A collective after the last vote may still be in flight."""
-        if self.step is not None and self.open_step is None:
+        if self.step is not None and (self.open_step is None or self.idle):
             self.step.drain()
-            if not self.step.committed:
+            if self.step.committed is False:
                 self._registry.restore_scalers()
         for hook in self.at_clean_exit:
             hook()
@@ -189,6 +239,8 @@ class Lifecycle:
     def _close_last_step(self) -> None:
         if (step := self.open_step) is not None:
             if step.fatal is None:
+                if self.ddp is not None:
+                    self.ddp.check_unvoted()
                 step.vote(stepped=False, all_skip=self._registry.overflowed(), timeout_s=None)
             else:
                 step.close(committed=False)

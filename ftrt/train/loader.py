@@ -67,10 +67,12 @@ class ElasticLoader:
         """The position when `_share` was offered or state was loaded."""
         self._share: Share | None = None
         self._exhausted = False
-        manager._registry.add_internal("loader", self._load, self._save)
+        manager._registry.add_internal("loader", self.load_state_dict, self.state_dict)
         self._lifecycle.before_vote.insert(0, self._check_share)
         self._lifecycle.before_update.insert(0, lambda parameters: self._check_share())
         self._lifecycle.before_zeroing.append(self._check_zeroing)
+        self._lifecycle.before_collective.append(self._check_collective)
+        self._manager = manager
 
     def __len__(self) -> int:
         return self._steps
@@ -81,16 +83,22 @@ class ElasticLoader:
         return self._start // self._plan.steps_per_epoch
 
     def __iter__(self) -> Iterator["Share"]:
-        lifecycle, accumulation = self._lifecycle, self._lifecycle.accumulation
+        accumulation = self._lifecycle.accumulation
         if not accumulation.listeners:
             raise ConfigError(
                 "ElasticLoader has no model to weight and reduce the gradients: wrap it in "
                 "ftrt.DistributedDataParallel, or call ftrt.replicate, before the loop"
             )
-        step = self._step_left_open() or lifecycle.begin(block=True)
+        self._forget_unfinished_share()
+        step = self._step_left_open() or self._next_step()
+        if self._position() == 0 and self._resumed_without_position():
+            logger.warning(
+                "the job is past step 0, but its ElasticLoader starts at the first batch: if you "
+                "resume from a checkpoint of your own, put loader.state_dict() into it"
+            )
         if self._exhausted and self._position() >= self._steps:
             logger.warning("this ElasticLoader has finished: one loop covers all of its epochs=")
-        while (position := self._position()) < self._steps:
+        while step is not None and (position := self._position()) < self._steps:
             seat = Seat(step.contributor, step.contributors, accumulation.rank, accumulation.ranks)
             share = Share(self, accumulation, step, position, seat)
             self._start, self._share = position, share
@@ -101,9 +109,35 @@ class ElasticLoader:
             finally:
                 if share._taken:  # or else `next(iter(loader))` may still train on it
                     share._close()
-            step = self._unused_step(step) or lifecycle.begin(block=True)
+            self._forget_unfinished_share()
+            step = self._unused_step(step) or self._next_step()
+        if step is not None:
+            step.surplus = True
         self._exhausted = True
         self._fetcher.close()
+
+    def _resumed_without_position(self) -> bool:
+        manager = self._manager
+        return manager.current_step() > 0 and "ftrt.loader.1" not in manager._registry
+
+    def _next_step(self) -> Step | None:
+        try:
+            return self._lifecycle.begin(block=True)
+        except TimeoutError as error:
+            if self._position() < self._steps:
+                raise
+            logger.warning("the last step has committed, so the loop ends although: %s", error)
+            return None
+
+    def _forget_unfinished_share(self) -> None:
+        """Its batches are offered again, so their gradients must not stay."""
+        share = self._share
+        if share is not None and share._taken and not share._step.committed:
+            if share._step.failed or not share._step.reduced:
+                for parameter in self._manager._audit.parameters():
+                    parameter.grad = None
+            for forget in self._lifecycle.accumulation.at_restart:
+                forget()
 
     def _unused_step(self, offered: Step | None) -> Step | None:
         """One that the script has begun already, say with a question after `zero_grad()`."""
@@ -123,7 +157,9 @@ class ElasticLoader:
         return step
 
     def _position(self) -> int:
-        return self._start + bool(self._share is not None and self._share._step.committed)
+        share = self._share
+        trained = share is not None and share._step.committed and share._taken == len(share)
+        return self._start + bool(trained)
 
     def _seed(self, purpose: str, *place: int) -> None:
         if self._seeded:
@@ -133,10 +169,12 @@ class ElasticLoader:
         share = self._share
         if share is None or share._step is not self._lifecycle.open_step:
             return
-        if share._step.failed:
-            share._close()
-        else:
+        if not share._step.failed:
             share._check_trained(event)
+        elif share._taken and not share._ended:
+            share._end()  # the replica's other ranks are waiting in its reduction
+        else:
+            share._close()
 
     def _check_zeroing(self) -> None:
         share = self._share
@@ -150,10 +188,19 @@ class ElasticLoader:
                 "once, before that loop"
             )
 
-    def _save(self) -> dict[str, int]:
+    def _check_collective(self) -> None:
+        # Refused even where the shares are even, since a death would make them uneven.
+        if self._lifecycle.accumulation.batch is not None and self._plan.batches_per_step > 1:
+            raise RuntimeError(
+                "a collective inside `for batch in share` would run a different number of times "
+                "in each replica: add the values up, and reduce once after that loop"
+            )
+
+    def state_dict(self) -> dict[str, int]:
+        """For checkpoints of your own. Heals and the Checkpointer carry it by themselves."""
         return {"position": self._position(), **dataclasses.asdict(self._plan)}
 
-    def _load(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, int]) -> None:
         for name, ours in dataclasses.asdict(self._plan).items():
             if state[name] != ours:
                 raise StateMismatch(

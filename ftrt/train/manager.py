@@ -24,7 +24,7 @@ from ftrt.errors import ConfigError
 from ftrt.telemetry import Telemetry
 from ftrt.train.audit import AUDIT_EVERY, Audit
 from ftrt.train.connect import connect, job_name
-from ftrt.train.lifecycle import Lifecycle, Request
+from ftrt.train.lifecycle import NO_STEP, Lifecycle, Request
 from ftrt.train.registry import Load, Registry, Save
 from ftrt.train.replica import Replica, describe
 from ftrt.train.settings import (
@@ -192,7 +192,7 @@ class Manager:
     def wait_quorum(self) -> None:
         """Wait until the step's quorum is known and its process group is ready."""
         if self._lifecycle.asked_about() is None:
-            raise RuntimeError("call start_quorum() or the optimizer's zero_grad() first")
+            raise RuntimeError(NO_STEP)
 
     def allreduce(
         self, tensor: torch.Tensor, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG
@@ -228,7 +228,7 @@ class Manager:
     ) -> Future[T]:
         """A future that gives `default`, and drops the step, if `fut` fails or times out."""
         timeout_s = self._settings.timeout_s if timeout is None else duration("timeout", timeout)
-        step, deadline = self._lifecycle.for_collective(), time.monotonic() + timeout_s
+        step, deadline = self._lifecycle.for_work(), time.monotonic() + timeout_s
         done = threading.Event()
         fut.add_done_callback(lambda _: done.set())
 
@@ -250,7 +250,7 @@ class Manager:
 
     def current_step(self) -> int:
         """How many steps have been committed."""
-        return self._replica.rank.version.step
+        return self._lifecycle.current_step()
 
     def batches_committed(self) -> int:
         """The committed steps' contributors, added up."""
@@ -297,7 +297,8 @@ class Manager:
                 if clean:
                     self._lifecycle.finish()
             finally:
-                self._replica.leave(None if clean or error is None else describe(error))
+                cause = None if clean or error is None else describe(error)
+                self._replica.leave(cause, self._lifecycle.idle)
 
 
 _OWN_STATE = ("step", "batches_committed", "history")

@@ -1,5 +1,6 @@
 """An optimizer that steps only when the step commits."""
 
+import contextlib
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -116,9 +117,10 @@ class Optimizer(torch.optim.Optimizer):
         committed = self.manager.should_commit()
         self._stepped_on = lifecycle.step if lifecycle is not None else None
         if committed:
-            self.optim.step()
-            if self._scheduler is not None:
-                self._scheduler.step()
+            with self.manager._replica.updating() if lifecycle else contextlib.nullcontext():
+                self.optim.step()
+                if self._scheduler is not None:
+                    self._scheduler.step()
         self._spend_gradients()
         return committed
 

@@ -68,6 +68,12 @@ class Reducer:
         """Before a forward pass, and after any heal."""
         self.sync = sync
         self._refresh()
+        accumulating = self._batch is not None and self.unreduced and not step.failed
+        if accumulating and all(parameter.grad is None for parameter in self.parameters):
+            raise RuntimeError(
+                "the gradients were cleared inside `for batch in share`, which loses the earlier "
+                "batches: call zero_grad() once, before that loop"
+            )
         if self._buffers and (self._before_step is None or self._before_step[0] is not step):
             self._before_step = step, buffers.Packed(self._buffers)
 
@@ -229,6 +235,10 @@ class Reducer:
         if self._factor != 1:  # another backward pass would add to finished gradients
             self._factor = 1.0
             self._hook_weight()
+
+    def forget_unreduced(self) -> None:
+        if self.unreduced:
+            self.discard(to_none=True)
 
     def discard(self, to_none: bool) -> None:
         self.unreduced = False

@@ -23,6 +23,7 @@ class Registry:
     def __init__(self) -> None:
         self._functions: dict[str, tuple[Load, Save]] = {}
         self._owners: dict[str, object] = {}
+        self._wrapped: list[tuple[torch.nn.Module, dict[str, object]]] = []
         self._scalers: list[torch.amp.GradScaler] = []
         self._scaler_states: list[dict[str, Any]] = []
         self._in_use = threading.Lock()
@@ -56,6 +57,29 @@ class Registry:
         """For a wrapper's own state. Wrappers are made in the same order in every replica."""
         count = sum(key.startswith(f"{INTERNAL}{name}.") for key in self._functions)
         self.add(f"{INTERNAL}{name}.{count}", load, save)
+
+    def add_wrapped(self, module: torch.nn.Module, options: dict[str, object]) -> None:
+        """A model whose gradients are reduced. Its collectives follow from these two."""
+        self._wrapped.append((module, options))
+
+    def save_wrapping(self) -> list[Any]:
+        """It heals but is not checkpointed: a job may resume with other layers frozen."""
+        return [
+            (options, [name for name, p in module.named_parameters() if not p.requires_grad])
+            for module, options in self._wrapped
+        ]
+
+    def load_wrapping(self, theirs: list[Any]) -> None:
+        job_options, own_options = [o for o, _ in theirs], [o for _, o in self._wrapped]
+        if job_options != own_options:
+            raise StateMismatch(
+                f"the job's models are wrapped with {job_options}, but here with {own_options}"
+            )
+        for (module, _), (_, frozen) in zip(self._wrapped, theirs, strict=True):
+            names = set(frozen)
+            for name, parameter in module.named_parameters():
+                if parameter.requires_grad == (name in names):
+                    parameter.requires_grad_(name not in names)
 
     def parameters(self) -> Iterator[torch.Tensor]:
         for owner in self._owners.values():

@@ -1,10 +1,11 @@
 """This rank's side of the protocol: it asks, waits, votes, and keeps the process group current."""
 
+import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ftrt.ckpt import CheckpointTransport
@@ -97,6 +98,17 @@ class Replica:
             rank.fail(Fault.of(kind, cause), waited_s)
         self._interrupt()
 
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around a committed step's update: if it breaks off, the state is not that version."""
+        try:
+            yield
+        except BaseException:
+            with self.link as rank:
+                rank.overwriting()
+                rank.group_replaced()
+            raise
+
     def guarded(self, wait: Callable[[], object]) -> Exception | None:
         """Wait for the other replicas, up to the timeout. An error fails the turn."""
         thread, since = threading.get_ident(), time.monotonic()
@@ -147,13 +159,13 @@ class Replica:
         self.leave(describe(error))
         raise error
 
-    def leave(self, cause: str | None) -> None:
+    def leave(self, cause: str | None, idle: bool = False) -> None:
         """With no cause, also give the others a bounded time to finish the last step."""
         if self._left:
             return
         self._left = True
         with self.link as rank:
-            rank.leave(cause)
+            rank.leave(cause, idle)
         if cause is None:
             bound_s = LONGEST_LEAVE_S if self.link.connected else OFFLINE_LEAVE_S
             self.link.wait(lambda: rank.released, min(self.settings.timeout_s, bound_s))

@@ -48,6 +48,10 @@ class Step:
         self.training = False
         """Whether the round let this replica train, as a contributor or as a spare."""
         self.reduced = False
+        self.reports = 0
+        """How many errors of this rank's own have been reported."""
+        self.surplus = False
+        """Begun only to learn that the data has ended: no vote is expected."""
         self.committed: bool | None = None
         """None until the vote."""
         self.fatal: Exception | None = None
@@ -69,10 +73,13 @@ class Step:
         rank = self._replica.rank
         if self._error is None and rank.turn == self._turn and rank.fault is not None:
             self._error = RuntimeError(rank.fault.cause)
+        elif self._error is None and rank.turn == self._turn and isinstance(rank.answer, SitOut):
+            self._error = RuntimeError(f"this replica sits the step out: {rank.answer.reason}")
         return StepError(self._error) if self._error else None
 
     def report(self, error: Exception) -> None:
         self._error = self._error or error
+        self.reports += 1
         if self._replica.rank.turn == self._turn:
             self._replica.fail("own", describe(error))
 
@@ -119,7 +126,7 @@ class Step:
         self.reduced = self.reduced or self.committed is None
         if self.failed:
             return Work.done(tensor)
-        original = None if self.committed is None else local.clone()
+        original = None if self.committed is None and not self.surplus else local.clone()
         if self.contributor is None:
             local.fill_(reduction.neutral(name, local.dtype))
         divisor = self.contributors if name == "AVG" and not quantize else 1

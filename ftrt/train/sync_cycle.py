@@ -100,10 +100,11 @@ class SyncCycle(ABC):
             self._dropped_with = members
             return
         self._dropped_with = []
-        if (averages := average.result()) is None:
-            self._discard(step)
-        else:
-            self._commit(step, averages)
+        with self._manager._replica.updating():
+            if (averages := average.result()) is None:
+                self._discard(step)
+            else:
+                self._commit(step, averages)
 
     def _begin_next_sync(self) -> None:
         """A sync that was dropped because a replica went away is first repeated without it."""
