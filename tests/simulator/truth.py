@@ -58,7 +58,7 @@ class Witness:
         self._holders = set()
         """The replicas that trained on `latest` and that it has no reason to think gone."""
         self._answered = set()
-        self._warned = False
+        self._warned = self._all_committed = False
 
     def heard(self, connection, message):
         """`message` is None if the connection has ended."""
@@ -104,12 +104,16 @@ class Witness:
                 return  # the slower member of an attempt that has since been overtaken
             require(self._warned, "7: a step backwards is an event")
             older = latest.origin == self._number and weights.origin != self._number
-            require(older or not self._holders, "7: progress is kept while a holder is there")
+            # The promise's exception: a single step that only part of a quorum committed.
+            partial = weights is latest.parent and not self._all_committed
+            kept = older or partial or not self._holders
+            require(kept, "7: progress is kept while a holder is there")
             self._world.counts["steps backwards"] += 1
             self.began = {begun for begun in self.began if begun.step < weights.step}
         if weights is not latest:
             self._holders = set()
             self.began = {begun for begun in self.began if begun.step != weights.step} | {weights}
+        self._all_committed = not train.unchecked or (weights is latest and self._all_committed)
         self.latest = weights
         self._holders.add(replica)
         self._warned = self._warned and train.unchecked
