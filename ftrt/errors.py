@@ -1,8 +1,6 @@
 """The errors that more than one package raises."""
 
-import contextlib
-import os
-from pathlib import Path
+from ftrt import _marks
 
 
 class ConfigError(ValueError):
@@ -23,6 +21,4 @@ class JobFinished(SystemExit, Exception):
         super().__init__(message)
         self.code = 0
         # Status 0 alone would tell our launchers that this replica finished the training.
-        if path := os.environ.get("FTRT_LATE_FILE"):
-            with contextlib.suppress(OSError):
-                Path(path).touch()
+        _marks.put("late")

@@ -20,11 +20,15 @@ from ftrt.errors import ConfigError
 def write_private(path: Path, content: bytes) -> None:
     """Replace `path`, whole or not at all, with a file that only its owner can read."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    with open(descriptor, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(descriptor)
-    os.replace(draft, path)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except OSError:
+        Path(draft).unlink(missing_ok=True)
+        raise
 
 
 @contextlib.contextmanager

@@ -97,6 +97,8 @@ class Chaos:
         spared = None
         if not self.include_last:
             holders = [r for r in living if r.up_to_date] or [max(living, key=lambda r: r.step)]
+            if not (holders := self.target.lasting(holders)):
+                return False
             spared = self.chance.choice(holders).replica_id
         if not (victims := self.target.kill_all(living, spared)):
             return False
@@ -122,14 +124,17 @@ class Chaos:
         holders = [replica for replica in living if replica.up_to_date]
         if self.include_last:
             return holders or living
+        holders = self.target.lasting(holders)
         return holders if len(holders) > 1 else []
 
     def _await_victim(self, due: float) -> list[ReplicaStatus]:
         """The living, once it is time and one can go. Nobody, if the job ends first."""
         heard_at, has_told = time.monotonic(), False
-        while not self.stopping.wait(min(max(due - time.monotonic(), 0.05), 1.0)):
+        while not self.stopping.wait(min(max(due - time.monotonic(), self.target.pause_s), 1.0)):
             try:
                 living = self.target.look()
+                is_due = time.monotonic() >= due
+                can_spare = is_due and bool(self._candidates(living))
             except OSError as error:
                 if time.monotonic() > heard_at + self.wait_s:
                     self.report(f"stopping: {error}")
@@ -141,8 +146,8 @@ class Chaos:
             elif time.monotonic() > heard_at + self.wait_s:
                 self.report("stopping: the job has finished")
                 break
-            if time.monotonic() >= due:
-                if self._candidates(living):
+            if is_due:
+                if can_spare:
                     return living
                 if not has_told:
                     self.report("the next failure waits for a replica that the job can spare")

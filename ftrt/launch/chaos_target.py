@@ -16,6 +16,9 @@ _TIMEOUT_S = 5.0
 class Target:
     """Kills through the lighthouse."""
 
+    pause_s = 0.05
+    """Between looks for a victim."""
+
     def __init__(self, address: str, job: str | None) -> None:
         self.address = address
         self.job = job and sightings.launch_of(job)
@@ -36,6 +39,10 @@ class Target:
         self.has_finished = not living and self.job in finished
         return sorted(living, key=lambda replica: replica.replica_id)
 
+    def lasting(self, holders: list[ReplicaStatus]) -> list[ReplicaStatus]:
+        """Those that are sure not to be on their way out."""
+        return holders
+
     def kill_one(self, candidates: list[ReplicaStatus], chance: random.Random) -> str:
         name = chance.choice(candidates).replica_id
         kill_replica(self.address, name, _TIMEOUT_S)
@@ -51,12 +58,24 @@ class Target:
 class SlurmTarget(Target):
     """Kills by cancelling the Slurm jobs that one `ftrt slurm` submitted."""
 
+    pause_s = 1.0
+
     def __init__(self, workspace: Path, name: str | None) -> None:
         record, folder = _find_record(workspace, name)
         if (folder / "secret").exists():
             os.environ["FTRT_SECRET"] = os.fsdecode((folder / "secret").read_bytes())
         super().__init__(record.lighthouse, record.ledger.name)
         self._tag = record.tag
+
+    def lasting(self, holders: list[ReplicaStatus]) -> list[ReplicaStatus]:
+        # A cancelled replica that handles SIGTERM trains on until Slurm kills it.
+        jobs = slurm_cluster.jobs_of(self._tag)
+        states = {f"replica_{attempt.replica}": jobs[attempt].state for attempt in sorted(jobs)}
+        if all(holder.replica_id in states for holder in holders):
+            return [holder for holder in holders if states[holder.replica_id] == "RUNNING"]
+        # With names of the script's own, any of them may be the one that is ending.
+        found = list(states.values())
+        return [] if "COMPLETING" in found or found.count("RUNNING") < len(holders) else holders
 
     def kill_one(self, candidates: list[ReplicaStatus], chance: random.Random) -> str:
         jobs = self._running()

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import threading
+from collections.abc import Iterator
 
 STDOUT, STDERR = 1, 2
 
@@ -28,6 +29,25 @@ def show(text: str, descriptor: int = STDOUT) -> None:
 def say(text: str) -> None:
     """A line in the launcher's own voice."""
     show(f"[ftrt] {text}", STDERR)
+
+
+class Trouble:
+    """Survives an OSError in work that is repeated, and warns once for each spell of them."""
+
+    def __init__(self, consequence: str) -> None:
+        self._consequence = consequence
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def survived(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                say(f"warning: {error}; {self._consequence}")
+            self._has_warned = True
+        else:
+            self._has_warned = False
 
 
 def printable(text: str) -> str:

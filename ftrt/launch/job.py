@@ -108,6 +108,7 @@ def supervise(
 ) -> tuple[int, str] | None:
     """Run the job to its verdict, or to None if a signal comes first."""
     remind_at = None
+    saving = console.Trouble("the job goes on, but its record is out of date")
     while not signals.received:
         exits = replicas.poll(supervisor.running())
         # Look after polling, so that an exit is judged by what the lighthouse knew by then.
@@ -129,7 +130,8 @@ def supervise(
                 names = ", ".join(f"replica {a.replica}" for a in supervisor.running())
                 console.say(f"training has ended; waiting for {names} to exit")
         due = [] if signals.received else supervisor.due(time.time())
-        save()  # first, so that no replica ever runs without a record of it
+        with saving.survived():
+            save()  # first, so that the record knows of every replica that runs
         for attempt in due:
             place = replicas.start(attempt, variables(supervisor, attempt, address, total))
             verb = "restarted" if attempt.number else "started"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftrt import _net
+from ftrt import _marks, _net
 from ftrt.launch import console, devices
 from ftrt.launch.process import RankProcess
 from ftrt.launch.supervisor import Attempt, Exit
@@ -53,7 +53,7 @@ class LocalReplicas:
         # Under an outer torchrun this would send the ranks to a store that nobody hosts.
         shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         shared |= {
-            "FTRT_LATE_FILE": str(attempt.late_file(self._scratch)),
+            _marks.VARIABLE: str(attempt.stem(self._scratch)),
             "MASTER_ADDR": _net.LOOPBACK,
             "MASTER_PORT": str(port),
             "GROUP_RANK": "0",
@@ -85,13 +85,13 @@ class LocalReplicas:
             _, rank, code = min(failed, default=(0.0, 0, 0))
             how = console.describe_exit(code) + (f" in rank {rank}" if len(ranks) > 1 else "")
             self.cancel(attempt)
-            exits.append(
-                Exit(attempt.replica, code, how, attempt.late_file(self._scratch).exists())
-            )
+            marks = _marks.read(attempt.stem(self._scratch))
+            exits.append(Exit(attempt.replica, code, how).with_marks(marks))
         return exits
 
     def is_idle(self, attempt: Attempt) -> bool:
-        return any(process.is_frozen() for process in self._running[attempt.replica].ranks)
+        frozen = any(process.is_frozen() for process in self._running[attempt.replica].ranks)
+        return frozen and "left" not in _marks.read(attempt.stem(self._scratch))
 
     def cancel(self, attempt: Attempt) -> None:
         running = self._running.pop(attempt.replica)

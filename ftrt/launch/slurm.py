@@ -174,26 +174,32 @@ def _watch(
         job.lighthouse(outside, bind, args.dashboard, args.min_replicas, *timeouts) as address,
         Signals() as signals,
     ):
+        is_new, record.lighthouse = not record.lighthouse, address
         replicas.folder.mkdir(exist_ok=True)
-        if secret := _env.text("FTRT_SECRET"):
+        if (secret := _env.text("FTRT_SECRET")) and (is_new or outside):
             access.write_private(secret_file, os.fsencode(secret))
-        record.lighthouse = address
+        if is_new:  # nothing runs yet, so a workspace that takes no record is an error
+            file.save(record)
         console.say(f"logs in {replicas.folder}")
         try:
             verdict = job.supervise(
                 supervisor, replicas, address, args.replicas, signals, lambda: file.save(record)
             )
         except SlurmError:  # a first submission was refused
-            slurm_cluster.cancel_all(record.tag)
-            file.delete(record)
+            _clear_away(file, record)
             raise
     if verdict is None:
         console.say("the Slurm jobs go on: repeat the command to watch them, or add --cancel")
         return 128 + signals.received[0]
-    slurm_cluster.cancel_all(record.tag)
-    file.delete(record)
+    _clear_away(file, record)
     console.say(verdict[1])
     return verdict[0]
+
+
+def _clear_away(file: RecordFile, record: Record) -> None:
+    with console.Trouble("repeat the command with --cancel to clear the job away").survived():
+        slurm_cluster.cancel_all(record.tag)
+        file.delete(record)
 
 
 def _default_bind() -> str:

@@ -1,19 +1,22 @@
 """Replicas as Slurm jobs. A job's name says which attempt it is, so no job id has to be stored."""
 
+import contextlib
 import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ftrt import _net
+from ftrt import _marks, _net
 from ftrt.errors import ConfigError
 from ftrt.launch import console
-from ftrt.launch.supervisor import Attempt, Exit
+from ftrt.launch.supervisor import Attempt, Exit, back_off_s
 
 _PASSED_ON = re.compile(r"(FTRT|TORCHFT|NCCL|GLOO)_\w*", re.ASCII)
 _NOT_PASSED_ON = ("FTRT_SECRET", "FTRT_HOST")
@@ -45,6 +48,12 @@ class SlurmJob(NamedTuple):
         return self.state in _ENDED
 
 
+class _Refusal(NamedTuple):
+    script: str
+    tries: int
+    retry_at: float
+
+
 def call(*command: str, script: str = "") -> str:
     # Slurm stores a job's environment, so the secret travels by file.
     environment = {k: v for k, v in os.environ.items() if k not in _NOT_PASSED_ON}
@@ -63,6 +72,8 @@ def call(*command: str, script: str = "") -> str:
         raise ConfigError(f"{command[0]} is not on the PATH: run this where Slurm is") from None
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{command[0]} gave no answer") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {command[0]}: {error}") from None
     if done.returncode:
         reason = "; ".join(os.fsdecode(done.stderr).strip().splitlines())
         raise SlurmError(f"{command[0]} failed: {reason}")
@@ -71,16 +82,18 @@ def call(*command: str, script: str = "") -> str:
 
 def jobs_of(tag: str) -> dict[Attempt, SlurmJob]:
     """The jobs that Slurm still remembers, of the launch that `tag` names."""
-    jobs = {}
+    return dict(_listed(tag))
+
+
+def _listed(tag: str) -> Iterator[tuple[Attempt, SlurmJob]]:
     listing = call("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i %T %j")
     for line in listing.splitlines():
         if found := re.fullmatch(rf"(\S+) (\S+) {re.escape(tag)}-(\d+)\.(\d+)", line.strip()):
-            jobs[Attempt(int(found[3]), int(found[4]))] = SlurmJob(found[1], found[2])
-    return jobs
+            yield Attempt(int(found[3]), int(found[4])), SlurmJob(found[1], found[2])
 
 
 def cancel_all(tag: str) -> int:
-    ids = [job.id for job in jobs_of(tag).values() if not job.has_ended]
+    ids = [job.id for _, job in _listed(tag) if not job.has_ended]
     if ids:
         call("scancel", *ids)
     return len(ids)
@@ -114,7 +127,9 @@ class SlurmReplicas:
 
     def __post_init__(self) -> None:
         self._jobs: dict[Attempt, SlurmJob] = {}
-        self._trouble = ""
+        self._refused: dict[Attempt, _Refusal] = {}
+        self._asking = console.Trouble("replicas count as alive until Slurm answers")
+        self._reading = console.Trouble("how a replica ended is unknown until that can be read")
 
     def sbatch(self, attempt: Attempt) -> list[str]:
         log = str(self.folder).replace("%", "%%") + f"/replica_{attempt.replica}.{attempt.number}"
@@ -138,7 +153,7 @@ class SlurmReplicas:
             if _PASSED_ON.fullmatch(name) and name not in _NOT_PASSED_ON
         }
         exported |= variables | {
-            "FTRT_LATE_FILE": str(attempt.late_file(self.folder)),
+            _marks.VARIABLE: str(attempt.stem(self.folder)),
             "PYTHONUNBUFFERED": "1",
             "WORLD_SIZE": str(self.nodes * self.ranks_per_node),
             "LOCAL_WORLD_SIZE": str(self.ranks_per_node),
@@ -170,53 +185,78 @@ class SlurmReplicas:
         return "\n".join(lines) + "\n"
 
     def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
+        # A record that could not be saved lags behind what an earlier launcher submitted.
+        if any(a.replica == attempt.replica and a.number >= attempt.number for a in self._jobs):
+            return "submitted before"
         try:
-            answer = call(*self.sbatch(attempt), script=self.script(attempt, variables))
+            return self._submit(attempt, self.script(attempt, variables), tries=1)
         except SlurmError as error:
             if attempt.number == 0:
                 raise
-            return str(error)  # it may have gone through all the same; the next poll tells
-        return f"Slurm job {answer.strip().split(';')[0]}"
+            return f"not yet: {error}; trying again until Slurm takes it"
 
     def poll(self, attempts: list[Attempt]) -> list[Exit]:
-        try:
+        exits = []
+        with self._asking.survived():
             self._jobs = jobs_of(self.tag)
-        except SlurmError as error:
-            if str(error) != self._trouble:
-                console.say(f"warning: {error}; replicas count as alive until Slurm answers")
-            self._trouble = str(error)
-            return []
-        self._trouble = ""
-        return [exit for attempt in attempts if (exit := self._exit_of(attempt))]
+            for attempt in self._jobs:  # a submission that failed may have gone through
+                self._refused.pop(attempt, None)
+            with self._reading.survived():
+                submitted = [attempt for attempt in attempts if attempt not in self._refused]
+                exits = [exit for attempt in submitted if (exit := self._exit_of(attempt))]
+            self._submit_again()
+        return exits
 
     def is_idle(self, attempt: Attempt) -> bool:
         job = self._jobs.get(attempt)
-        return job is not None and job.state in ("PENDING", "SUSPENDED", "STOPPED")
+        if job is not None and job.state in ("PENDING", "SUSPENDED", "STOPPED"):
+            with contextlib.suppress(OSError):
+                return "left" not in _marks.read(attempt.stem(self.folder))
+        return attempt in self._refused
 
     def cancel(self, attempt: Attempt) -> None:
+        if self._refused.pop(attempt, None):
+            return
         try:
             call("scancel", self._jobs[attempt].id)
         except SlurmError as error:
             console.say(f"warning: {error}")
 
+    def _submit(self, attempt: Attempt, script: str, tries: int) -> str:
+        try:
+            answer = call(*self.sbatch(attempt), script=script)
+        except SlurmError:
+            self._refused[attempt] = _Refusal(script, tries, time.monotonic() + back_off_s(tries))
+            raise
+        self._refused.pop(attempt, None)
+        return f"Slurm job {answer.strip().split(';')[0]}"
+
+    def _submit_again(self) -> None:
+        for attempt, refusal in list(self._refused.items()):
+            if time.monotonic() >= refusal.retry_at:
+                with contextlib.suppress(SlurmError):
+                    place = self._submit(attempt, refusal.script, refusal.tries + 1)
+                    console.say(f"Slurm has taken replica {attempt.replica} ({place})")
+
     def _status_file(self, attempt: Attempt) -> Path:
-        return self.folder / f"replica_{attempt.replica}.{attempt.number}.status"
+        return Path(f"{attempt.stem(self.folder)}.status")
 
     def _exit_of(self, attempt: Attempt) -> Exit | None:
         job = self._jobs.get(attempt)
         if job is not None and not job.has_ended:
             return None
+        marks = _marks.read(attempt.stem(self.folder))  # first, as it also refreshes NFS's view
+        return Exit(attempt.replica, *self._ending(attempt, job)).with_marks(marks)
+
+    def _ending(self, attempt: Attempt, job: SlurmJob | None) -> tuple[int, str]:
         if job is not None and job.state not in ("COMPLETED", "FAILED"):
-            how = f"ended as {job.state} (Slurm job {job.id})"
-            return Exit(attempt.replica, -signal.SIGTERM.value, how)
-        # A listing makes NFS look again, where it might remember that a file was absent.
-        came_late = attempt.late_file(self.folder) in self.folder.iterdir()
+            return -signal.SIGTERM.value, f"ended as {job.state} (Slurm job {job.id})"
         try:  # Slurm forgets a job minutes after its end
             code = int(self._status_file(attempt).read_text())
-        except (OSError, ValueError):
+        except (FileNotFoundError, ValueError):
             if job is None or job.state != "COMPLETED":
-                return Exit(attempt.replica, -signal.SIGKILL.value, "ended and left no exit status")
+                return -signal.SIGKILL.value, "ended and left no exit status"
             code = 0
         if 128 < code < 128 + signal.NSIG:  # as srun reports a signal
             code = 128 - code
-        return Exit(attempt.replica, code, console.describe_exit(code), came_late)
+        return code, console.describe_exit(code)

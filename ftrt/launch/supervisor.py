@@ -4,12 +4,13 @@ It is told of exits, of what the lighthouse sees and of the time, and does no I/
 `ftrt run` and `ftrt slurm` differ only in the `Replicas` that carry out its decisions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
+from ftrt._marks import Mark
 from ftrt.launch.console import count
 
 FRUITLESS_RESTARTS = 3
@@ -17,15 +18,21 @@ FRUITLESS_RESTARTS = 3
 LONGEST_BACK_OFF_S = 30.0
 _STEP_LAG = 2
 """How far the lighthouse's idea of the step may trail the replicas'."""
+_LEFT_EARLY = -_STEP_LAG - 1
+"""The step of a finished replica that cannot vouch for the job's end."""
+
+
+def back_off_s(tries: int) -> float:
+    return min(0.25 * ((1 << min(tries, 10)) - 1), LONGEST_BACK_OFF_S)
 
 
 class Attempt(NamedTuple):
     replica: int
     number: int
 
-    def late_file(self, folder: Path) -> Path:
-        """`JobFinished` creates this file, which tells its status 0 from a real finish."""
-        return folder / f"replica_{self.replica}.{self.number}.late"
+    def stem(self, folder: Path) -> Path:
+        """What the paths of its marks begin with."""
+        return folder / f"replica_{self.replica}.{self.number}"
 
 
 class Exit(NamedTuple):
@@ -33,6 +40,18 @@ class Exit(NamedTuple):
     code: int
     how: str
     came_late: bool = False
+    committed: bool = False
+    left: bool = False
+
+    def with_marks(self, marks: Collection[Mark]) -> "Exit":
+        return self._replace(
+            came_late="late" in marks, committed="committed" in marks, left="left" in marks
+        )
+
+    @property
+    def status(self) -> int:
+        """As a shell gives it."""
+        return self.code if self.code >= 0 else 128 - self.code
 
 
 class Sighting(NamedTuple):
@@ -53,7 +72,7 @@ class Replicas(Protocol):
     def poll(self, attempts: list[Attempt]) -> list[Exit]: ...
 
     def is_idle(self, attempt: Attempt) -> bool:
-        """Whether it is queued or frozen, and so cannot find out that the job is over."""
+        """Whether it is queued, or frozen before it left, and so cannot learn of the end."""
 
     def cancel(self, attempt: Attempt) -> None: ...
 
@@ -69,6 +88,8 @@ class Slot(msgspec.Struct):
     """While it runs, the job's record step when it started. Once finished, the job's step then."""
     failure: str = ""
     """How it last ended, if that was a failure."""
+    failure_after_leaving: tuple[Exit, int] | None = None
+    """With the job's step then. If training goes no further, it was a failure after the end."""
 
 
 class Ledger(msgspec.Struct):
@@ -109,6 +130,9 @@ class Supervisor:
         self._elsewhere = elsewhere
         self._seen = Sighting(ledger.step, alive=1, up_to_date=0, finished=False)
         self._pardons: list[None] = []
+        # In a job that is taken up, these may have left at any step while nobody watched.
+        self._unwatched = set(self._in("running", "finished"))
+        self._has_seen_job = self._has_seen_failure = False
 
     def pardon(self) -> None:
         """The next failure is a rehearsal, and counts against no limit. For any thread."""
@@ -125,13 +149,8 @@ class Supervisor:
         self._seen = seen
         ledger = self.ledger
         ledger.step = max(ledger.step, seen.step)
-        if seen.step > ledger.record_step:
-            ledger.record_step = seen.step
-        # Names are the script's to choose, so a head count has to tell whether all take part.
-        if seen.up_to_date >= len(running := self._in("running")):
-            for slot in (ledger.slots[index] for index in running):
-                if seen.step > slot.step:
-                    slot.fruitless = 0
+        ledger.record_step = max(ledger.record_step, seen.step)
+        self._has_seen_job |= seen.alive > 0
 
     def exited(self, exit: Exit, now: float) -> None:
         slot = self.ledger.slots[exit.replica]
@@ -142,6 +161,8 @@ class Supervisor:
             self._say(f"replica {exit.replica} came after the others had left")
         else:
             slot.state, slot.step, slot.failure = "finished", self.ledger.step, ""
+            slot.failure_after_leaving = None
+            self._doubt_unwatched()
 
     def dismissed(self, attempt: Attempt) -> None:
         slot = self.ledger.slots[attempt.replica]
@@ -150,13 +171,12 @@ class Supervisor:
     def is_over(self) -> bool:
         """Whether training has really ended: all have left, and one of the last with status 0."""
         emptied = self._has_dissolved() or (self.ledger.step > 0 and not self._seen.alive)
-        return emptied and any(
-            self.ledger.slots[index].step + _STEP_LAG >= self.ledger.step
-            for index in self._in("finished")
-        )
+        return emptied and self._is_vouched_for()
 
     def due(self, now: float) -> list[Attempt]:
         """The attempts to start now, which count as running from here on."""
+        if self._has_seen_job:
+            self._unwatched -= set(self._in("running"))
         if self.is_over() or self.verdict() is not None:
             return []
         if self._needs_new_generation():
@@ -169,6 +189,7 @@ class Supervisor:
                 attempts.append(Attempt(index, slot.attempts))
                 slot.state, slot.step = "running", self.ledger.record_step
                 slot.attempts += 1
+                self._unwatched.discard(index)
         return attempts
 
     def verdict(self) -> tuple[int, str] | None:
@@ -177,8 +198,8 @@ class Supervisor:
         if self.is_over() or len(self._in("finished")) == len(ledger.slots):
             if self._in("running"):
                 return None
-            if error := ledger.failure_after_end:
-                return error.code, f"training ended, but then replica {error.replica} {error.how}"
+            if error := self._failure_after_end():
+                return error.status, f"training ended, but then replica {error.replica} {error.how}"
             missed = [f"replica {i} {s.failure}" for i, s in ledger.slots.items() if s.failure]
             return 0, "the job finished" + (f", but {' and '.join(missed)}" if missed else "")
         left = len(ledger.slots) - len(self._in("given up")) + self._elsewhere
@@ -206,10 +227,32 @@ class Supervisor:
         """Whether the lighthouse calls the job finished, as it also does after `sys.exit(1)`."""
         return self._seen.finished or bool(self._in("late"))
 
+    def _is_at_end(self, step: int) -> bool:
+        return step + _STEP_LAG >= self.ledger.step
+
+    def _is_vouched_for(self) -> bool:
+        return any(self._is_at_end(self.ledger.slots[i].step) for i in self._in("finished"))
+
+    def _doubt_unwatched(self) -> None:
+        if self._has_seen_failure:
+            for index in self._unwatched.intersection(self._in("finished")):
+                self.ledger.slots[index].step = _LEFT_EARLY
+
+    def _failure_after_end(self) -> Exit | None:
+        failures = filter(None, (s.failure_after_leaving for s in self.ledger.slots.values()))
+        at_end = (exit for exit, step in failures if self._is_at_end(step))
+        return self.ledger.failure_after_end or next(at_end, None)
+
     def _failed(self, slot: Slot, exit: Exit, now: float) -> None:
+        self._has_seen_failure = True
+        self._doubt_unwatched()
         self.ledger.failed_in_generation = True
-        self.ledger.last_failure_code = exit.code if exit.code > 0 else 128 - exit.code
+        self.ledger.last_failure_code = exit.status
         slot.failure = exit.how
+        if exit.committed and self.ledger.record_step > slot.step:
+            slot.fruitless = 0
+        if exit.left and not exit.came_late:
+            slot.failure_after_leaving = exit, self.ledger.step
         if exit.code > 0 and self._has_dissolved():
             self.ledger.failure_after_end = exit
         news = f"replica {exit.replica} {exit.how}"
@@ -228,7 +271,7 @@ class Supervisor:
             slot.state = "given up"
             self._say(f"{news}; giving up on it after {slot.fruitless} restarts without progress")
         else:
-            wait_s = min(0.25 * (2 ** min(slot.fruitless, 10) - 1), LONGEST_BACK_OFF_S)
+            wait_s = back_off_s(slot.fruitless)
             slot.state, slot.due_at = "due", now + wait_s
             slot.restarts += 1
             slot.fruitless += 1
@@ -237,15 +280,16 @@ class Supervisor:
     def _needs_new_generation(self) -> bool:
         if self._in("running") or self._elsewhere or not self.ledger.failed_in_generation:
             return False
-        return self._has_dissolved() or not self._in("finished")
+        return self._has_dissolved() or not self._is_vouched_for()
 
     def _begin_generation(self) -> None:
         ledger = self.ledger
         for slot in ledger.slots.values():
+            slot.failure_after_leaving = None
             if slot.state == "late":
                 slot.state = "due"
             elif slot.state == "finished":
-                slot.step = -_STEP_LAG - 1  # it left early, and cannot vouch for a later end
+                slot.step = _LEFT_EARLY
         if ledger.step:
             self._say(
                 f"all replicas were lost near step {ledger.step}; they start again from their "

@@ -15,7 +15,7 @@ import torch
 from torch.distributed import ReduceOp
 from torch.futures import Future
 
-from ftrt import _env, comm
+from ftrt import _env, _marks, comm
 from ftrt.ckpt import CheckpointTransport, HTTPTransport
 from ftrt.comm import ProcessGroup
 from ftrt.comm.native import adapt
@@ -295,6 +295,7 @@ class Manager:
         with resources:
             try:
                 if clean:
+                    _marks.put("left")
                     self._lifecycle.finish()
             finally:
                 cause = None if clean or error is None else describe(error)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
+from ftrt import _marks
 from ftrt.ckpt import dtensor
 from ftrt.comm import ProcessGroup
 from ftrt.comm.work import Work
@@ -226,6 +227,7 @@ class Step:
         number = self._roster.number if self._roster else 0
         replica.telemetry.event("commit", number, step, committed=committed)
         if committed:
+            _marks.put("committed")
             replica.batches_committed += self.contributors
         else:
             cause = (rank.fault or verdict.fault).cause  # type: ignore[union-attr]

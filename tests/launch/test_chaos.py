@@ -1,12 +1,18 @@
 """`ftrt chaos` and `ftrt status`, against replicas in real processes."""
 
 import json
+import random
 import re
 import time
 
 import pytest
 
 from ftrt.coord import LighthouseServer
+from ftrt.launch import slurm_cluster
+from ftrt.launch.chaos import Chaos
+from ftrt.launch.chaos_target import SlurmTarget
+from ftrt.launch.slurm_record import FORMAT, Record, RecordFile
+from ftrt.launch.supervisor import Ledger
 from tests.launch.scripts import holders
 from tests.support.processes import tell
 from tests.support.waiting import wait_until
@@ -100,3 +106,26 @@ def test_a_seeded_loop_repeats_its_victims_and_touches_only_its_job(ftrt, addres
         children |= start(*orders[-1])
     assert orders[0] == orders[1]
     assert living(bystander)
+
+
+@pytest.mark.parametrize("names", [("replica_0", "replica_1"), ("a", "b")])
+def test_a_slurm_job_that_is_ending_does_not_count_as_a_survivor(
+    address, start, tmp_path, monkeypatch, names
+):
+    start(*names)
+    states, cancelled = ["COMPLETING", "RUNNING"], []
+
+    def slurm(program, *words):
+        cancelled.extend(words if program == "scancel" else ())
+        return "".join(f"{i} {state} tag-{i}.0\n" for i, state in enumerate(states))
+
+    monkeypatch.setattr(slurm_cluster, "call", slurm)
+    file = RecordFile(tmp_path, "name")
+    with file.locked():
+        file.save(Record(FORMAT, "tag", [], Ledger("ours", {}), address))
+    target = SlurmTarget(tmp_path, None)
+    chaos = Chaos(target, print, random.Random(0), wait_s=0)
+    assert not chaos.kill_one(target.look()) and not chaos.kill_all(target.look())
+    assert not cancelled
+    states[0] = "RUNNING"
+    assert chaos.kill_one(target.look()) and len(cancelled) == 1

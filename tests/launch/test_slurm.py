@@ -1,7 +1,9 @@
 """`ftrt slurm` and `ftrt chaos --slurm`, against a real Slurm."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -124,3 +126,54 @@ def test_failures_give_their_cause_and_status(slurm, script):
     refused = slurm("slurm", "--partition", "nowhere", path).ends_with(1)
     assert "nowhere" in refused.stderr.splitlines()[-1]
     slurm("slurm", *QUICKLY, "--replicas", 1, "--max-restarts", 0, path).ends_with(9)
+
+
+def refusing(tmp_path, program):
+    """Variables with which `program` fails, and adds a line to "refused", while "down" exists."""
+    wrapper = tmp_path / "bin" / program
+    wrapper.parent.mkdir()
+    wrapper.write_text(
+        "#!/bin/sh\n"
+        "if [ -e down ]; then echo >> refused; echo busy >&2; exit 1; fi\n"
+        f'exec {shutil.which(program)} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    (tmp_path / "refused").touch()
+    return {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
+
+
+def test_a_refused_restart_is_tried_again_and_counts_against_no_limit(slurm, script, tmp_path):
+    path = script("if attempt == 0: Path('down').touch(); sys.exit(1)")
+    flags = ["--replicas", 1, "--max-restarts", 1]
+    launcher = slurm("slurm", *QUICKLY, *flags, path, env=refusing(tmp_path, "sbatch"))
+    launcher.expect("sbatch failed: busy")
+    wait_until(lambda: len((tmp_path / "refused").read_text()) >= 2)
+    (tmp_path / "down").unlink()
+    launcher.ends_with(0)
+
+
+def test_a_broken_workspace_does_not_end_the_launcher(slurm, script, tmp_path):
+    path = script("wait_for('go'); sys.exit(9 if attempt else 1)")
+    launcher = slurm("slurm", *QUICKLY, "--replicas", 1, "--max-restarts", 1, path)
+    launcher.expect("started replica")
+    record = tmp_path / "ftrt-slurm" / "script.json"
+    record.unlink()
+    record.mkdir()
+    (secret,) = tmp_path.glob("ftrt-slurm/*/secret")
+    (unreadable := secret.with_name("replica_0.0.status")).mkdir()
+    (tmp_path / "go").touch()
+    launcher.expect("until that can be read")
+    unreadable.rmdir()
+    launcher.ends_with(9)
+    assert launcher.stderr.count("record is out of date") == 1
+    assert "the job failed" in launcher.stderr.splitlines()[-1]
+    assert not list(record.parent.glob(".*"))
+
+
+def test_a_failure_to_cancel_keeps_the_verdict_and_the_record(slurm, cluster, script, tmp_path):
+    path = script("sys.exit(9) if replica else wait_for('never')")
+    flags = ["--min-replicas", 2, "--max-restarts", 0]
+    (tmp_path / "down").touch()
+    launcher = slurm("slurm", *QUICKLY, *flags, path, env=refusing(tmp_path, "scancel"))
+    launcher.ends_with(9).expect("scancel failed: busy.*--cancel")
+    slurm("slurm", "--cancel", path).ends_with(0).expect("cancelled 1 Slurm job")

@@ -1,5 +1,10 @@
 """When the launchers restart, start anew, succeed and fail."""
 
+import itertools
+
+import msgspec
+import pytest
+
 from ftrt.launch.supervisor import Exit, Ledger, Sighting, Slot, Supervisor
 
 
@@ -16,8 +21,14 @@ class Job:
     def see_finished(self):
         self.supervisor.observe(Sighting(0, 0, 0, finished=True))
 
-    def exit(self, replica, code, late=False):
-        self.supervisor.exited(Exit(replica, code, f"exited {code}", late), self.now)
+    def exit(self, replica, code, *marks):
+        self.supervisor.exited(Exit(replica, code, f"exited {code}").with_marks(marks), self.now)
+
+    def take_up(self, **options):
+        stored = msgspec.json.encode(self.ledger)
+        self.ledger = msgspec.json.decode(stored, type=Ledger)
+        self.supervisor = Supervisor(self.ledger, lambda news: None, **options)
+        self.see(0, 0)
 
     def started(self, after=0.0):
         self.now += after
@@ -46,7 +57,7 @@ def test_by_default_only_restarts_without_progress_are_limited():
     job = Job(2)
     for step in range(1, 50):
         job.see(step, 2)
-        job.exit(1, 1)
+        job.exit(1, 1, "committed")
         assert job.started() == [1]
     for step in (60, 70):
         job.see(step, 1)  # the progress is the other's alone
@@ -61,7 +72,7 @@ def test_a_crash_at_the_same_step_every_time_is_no_progress():
     for _ in range(4):
         assert job.status is None
         job.see(100, 1)
-        job.exit(0, 3)
+        job.exit(0, 3, "committed")
         job.started(after=100)
     assert job.status == 3
 
@@ -74,7 +85,7 @@ def test_a_restart_that_is_turned_away_after_failures_starts_the_job_anew():
     job.see_finished()
     job.exit(1, 1)
     assert job.started() == []
-    job.exit(0, 0, late=True)
+    job.exit(0, 0, "late")
     assert job.status is None
     assert (job.started(), job.ledger.job) == ([0, 1], "job+1")
 
@@ -85,7 +96,7 @@ def test_a_late_replica_waits_for_the_exit_of_one_that_is_still_saving():
     job.exit(0, -9)
     job.started()
     job.see_finished()
-    job.exit(0, 0, late=True)
+    job.exit(0, 0, "late")
     assert (job.started(after=100), job.status) == ([], None)
     job.exit(1, 0)
     assert job.supervisor.verdict() == (0, "the job finished, but replica 0 exited -9")
@@ -150,5 +161,77 @@ def test_a_job_that_other_launchers_share_is_never_renamed():
     job = Job(1, elsewhere=2)
     job.exit(0, 6)
     assert (job.started(), job.ledger.job) == ([0], "job")
-    job.exit(0, 0, late=True)
+    job.exit(0, 0, "late")
     assert (job.started(), job.status) == ([], 6)
+
+
+def test_a_replica_that_trains_is_restarted_though_another_stays_queued():
+    job = Job(3)
+    for step in range(1000, 9000, 1000):
+        job.see(step, 2)
+        job.exit(0, -15, "committed")
+        assert job.started() == [0]
+
+
+def test_the_progress_of_other_launchers_does_not_excuse_a_crash_loop():
+    job = Job(1, elsewhere=3)
+    for step in (10, 20, 30, 40):
+        assert job.status is None
+        job.see(step, 3)
+        job.exit(0, 5)
+        job.started(after=100)
+    assert job.status == 5
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize(("marks", "status"), [(["left"], 137), ([], 0), (["left", "late"], 0)])
+def test_a_kill_fails_the_job_only_after_the_replica_has_left(order, marks, status):
+    job = Job(2)
+    job.see(100, 2)
+    events = [job.see_finished, lambda: job.exit(0, -9, *marks), lambda: job.exit(1, 0, "left")]
+    for index in order:
+        events[index]()
+    assert job.status == status
+
+
+def test_one_that_leaves_cleanly_when_preempted_does_not_fail_a_job_that_goes_on():
+    job = Job(2, max_restarts=0)
+    job.see(10, 2)
+    job.exit(0, -15, "left")
+    job.take_up()
+    job.see(100, 1)
+    job.see_finished()
+    job.exit(1, 0)
+    assert job.status == 0
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_an_exit_that_nobody_watched_is_not_the_end_if_others_failed(order):
+    job = Job(3)
+    job.see(50, 3)
+    job.take_up()
+    for replica in order:
+        job.exit(replica, 1 if replica else 0)
+    job.take_up()
+    assert job.status is None
+    assert (job.started(), job.ledger.job) == ([1, 2], "job+1")
+
+
+def test_an_exit_that_nobody_watched_is_the_end_if_no_other_failed_since():
+    job = Job(2, max_restarts=0)
+    job.see(50, 2)
+    job.exit(1, 1)
+    job.take_up()
+    job.exit(0, 0)
+    assert job.status == 0
+
+
+def test_a_job_that_is_watched_again_ends_like_any_other():
+    job = Job(2, max_restarts=0)
+    job.take_up(max_restarts=0)
+    job.see(99, 2)
+    job.started()
+    job.exit(1, -9)
+    job.see_finished()
+    job.exit(0, 0)
+    assert job.status == 0

@@ -48,6 +48,21 @@ def test_a_frozen_replica_does_not_keep_a_finished_job_open(ftrt, script, tmp_pa
     assert not Path(f"/proc/{frozen}").exists()
 
 
+def test_progress_excuses_kills_in_training_but_a_kill_in_saving_fails_the_job(ftrt, script):
+    body = COUNT_STEPS.replace(
+        "            time.sleep(0.01)\n",
+        """            mine += 1
+            if replica == 0 and mine == 20:
+                os.kill(os.getpid(), signal.SIGKILL) if attempt < 2 else Path("stop").touch()
+            time.sleep(0.01)
+""",
+    ).replace("        while True:", "        mine = 0\n        while True:")
+    saving = "    if replica == 0:\n        os.kill(os.getpid(), signal.SIGKILL)\n"
+    run = ftrt("run", script(body + saving)).ends_with(137)
+    assert run.stderr.count("SIGKILL; restarting it\n") >= 2, "a wait shows a lack of progress"
+    assert "training ended, but then replica 0" in run.stderr.splitlines()[-1]
+
+
 def test_the_example_resumes_from_its_checkpoint_after_losing_every_replica(ftrt, tmp_path):
     run = ftrt("run", "--replicas", 1, EXAMPLE, "--steps", 120, "--checkpoints", "saved")
     run.expect("step 80 ")

@@ -1,0 +1,32 @@
+"""What a replica tells its launcher beyond an exit status: empty files, one set per attempt."""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import Literal, get_args
+
+VARIABLE = "FTRT_MARKS"
+"""Holds the path that the attempt's marks begin with. Only our launchers set it."""
+
+Mark = Literal["late", "committed", "left"]
+"""It got `JobFinished`; it committed a step; its script was done with training, with no error."""
+
+
+def put(mark: Mark) -> None:
+    if stem := os.environ.get(VARIABLE):
+        _touch_once(f"{stem}.{mark}")
+
+
+def read(stem: Path) -> set[Mark]:
+    try:  # a listing makes NFS look again, where it might remember that a file was absent
+        names = os.listdir(stem.parent)
+    except FileNotFoundError:
+        return set()
+    return {mark for mark in get_args(Mark) if f"{stem.name}.{mark}" in names}
+
+
+@functools.cache
+def _touch_once(path: str) -> None:
+    with contextlib.suppress(OSError):
+        Path(path).touch()
