@@ -58,10 +58,9 @@ class _Replication:
     ) -> None:
         self._lifecycle = lifecycle = manager._lifecycle
         self._accumulation = accumulation = lifecycle.accumulation
-        self._groups = groups
-        internals.reshard(groups)
-        managed = set(map(id, internals.sharded_parameters(groups)))
-        self._ignored: list[Tensor] = [p for p in model.parameters() if id(p) not in managed]
+        self._model, self._groups = model, groups
+        self._number = len(accumulation.listeners) + 1
+        self._ignored = self._find_ignored()
         self._reducer: ShardReducer | None = None
         self._trainable: list[object] = []
         self._hooks: list[RemovableHandle] = []
@@ -89,9 +88,15 @@ class _Replication:
 
     def _between_steps(self) -> None:
         self._settle()
-        internals.reshard(self._groups)
+        self._ignored = self._find_ignored()
         self._follow_parameters()
         self._unreduced = False
+
+    def _find_ignored(self) -> list[Tensor]:
+        """Also reshards. `to_empty()` and `load_state_dict(assign=True)` replace parameters."""
+        internals.reshard(self._groups)
+        managed = set(map(id, internals.sharded_parameters(self._groups)))
+        return [p for p in self._model.parameters() if id(p) not in managed]
 
     def _before_forward(self, *_: object) -> None:
         if torch.is_grad_enabled() and not in_backward():  # activation checkpointing runs there
@@ -157,12 +162,15 @@ class _Replication:
     def _shard_arrived(self, parameter: Tensor) -> None:
         self._arrived(parameter)
         # The buckets of several models could start in another order in another replica.
-        alone = len(self._accumulation.listeners) == 1
+        alone = self._is_alone()
         if self._step is not None and self._reducer is not None and alone and self._is_due():
             try:
                 self._reducer.arrived(parameter, self._step)
             except Exception as error:
                 self._step.report(error)
+
+    def _is_alone(self) -> bool:
+        return len(self._accumulation.listeners) == 1
 
     def _is_due(self) -> bool:
         return self._accumulation.batch is None or self._accumulation.batch.last
@@ -182,6 +190,9 @@ class _Replication:
         self._unreduced, self._reduced_on = False, self._accumulation.batch
         if self._reducer is not None:
             try:
+                if not self._is_alone():
+                    mix_up = self._reducer.check_model(step, self._number)
+                    self._error = self._error or mix_up
                 self._reducer.reduce(step)
             except Exception as error:
                 step.report(error)

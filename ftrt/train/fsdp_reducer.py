@@ -48,6 +48,19 @@ class ShardReducer:
         ):
             self._start_next(step)
 
+    def check_model(self, step: Step, number: int) -> RuntimeError | None:
+        """Before `reduce`, if there are several models: equal shapes would hide a mix-up."""
+        if self._same_everywhere(step, number):
+            return None
+        error = RuntimeError(
+            "every replica must run backward() through the same replicated models in the same "
+            f"order, but here it reached model {number} (counted as they were wrapped), and in "
+            "another replica a different one. If replicas use different parts, put those in one "
+            "module and replicate that"
+        )
+        step.report(error)
+        return error
+
     @torch.no_grad()
     def reduce(self, step: Step) -> None:
         """Finish. In a failed step, the gradients stay this replica's own."""
@@ -88,14 +101,18 @@ class ShardReducer:
             return
         self._checked_roster = step._roster
         layout = zlib.crc32(repr([_layout(parameter) for parameter in self.parameters]).encode())
-        extremes = torch.tensor([layout, -layout], device=self._device)
-        step.allreduce(extremes, ReduceOp.MAX, False).wait()
-        if not step.failed and extremes.tolist() != [layout, -layout]:
+        if not self._same_everywhere(step, layout):
             self.mismatch = ConfigError(
                 "replicas must have the same shape, but they differ in their trainable parameters, "
                 f"meshes or placements. Here the first is {_layout(self.parameters[0])}"
             )
             step.report(self.mismatch)
+
+    def _same_everywhere(self, step: Step, value: int) -> bool:
+        """Also true in a failed step, where nobody can tell."""
+        extremes = torch.tensor([value, -value], device=self._device)
+        step.allreduce(extremes, ReduceOp.MAX, False).wait()
+        return step.failed or extremes.tolist() == [value, -value]
 
 
 def _layout(parameter: Tensor) -> str:

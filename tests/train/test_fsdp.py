@@ -301,3 +301,56 @@ def misuse(replica):
 
 def test_misuse_is_named(processes, new_lighthouse):
     run_replicas(processes, new_lighthouse(), 1, misuse)
+
+
+def materialise_an_ignored_layer_late(replica):
+    with torch.device("meta"):
+        model = Net()
+    fully_shard(model, ignored_params=set(model.first.parameters()))
+    with ftrt.Manager(state={"model": model}, replica_id=f"r{replica}") as manager:
+        ftrt.replicate(manager, model)
+        model.to_empty(device="cpu")
+        options = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(model, Net().state_dict(), options=options)
+        optimizer = ftrt.Optimizer(manager, new_optimizer(model))
+        for step in range(2):
+            optimizer.zero_grad()
+            plain(model, replica, samples(step, replica, 0))
+            assert optimizer.step()
+    return whole(model)
+
+
+def test_ignored_parameters_that_materialise_late_are_averaged(processes, new_lighthouse):
+    states = run_replicas(
+        processes, new_lighthouse(2), 2, materialise_an_ignored_layer_late, ranks=1
+    )
+    assert_same(states, reference([plain] * 2, 2, 1, clip=False))
+
+
+def train_two_models(replica, orders):
+    models = torch.nn.ModuleList(fully_shard(Net()) for _ in range(2))
+    optim = new_optimizer(models)
+    with new_manager(replica, models, optim) as manager:
+        for model in models:
+            ftrt.replicate(manager, model)
+        optimizer = ftrt.Optimizer(manager, optim)
+        optimizer.zero_grad()
+        try:
+            for index in orders[replica]:
+                plain(models[index], replica, samples(0, replica, 0))
+            outcome = optimizer.step()
+        except RuntimeError as error:
+            outcome = str(error)
+    return outcome, [whole(model) for model in models]
+
+
+@pytest.mark.parametrize("orders", [[(1, 0), (1, 0)], [(0,), (1,)], [(0, 1), (1, 0)]], ids=str)
+def test_two_models_are_never_averaged_into_each_other(processes, new_lighthouse, orders):
+    results = run_replicas(processes, new_lighthouse(2), 2, train_two_models, orders, ranks=1)
+    outcomes, states = [r[0] for r in results], [state for r in results for state in r[1]]
+    if orders[0] == orders[1]:
+        assert outcomes == [True, True]
+        assert_same(states, reference([plain], 2, 1, clip=False))
+    else:  # the first to notice may abort the other's check
+        assert any("same replicated models in the same order" in str(o) for o in outcomes)
+        assert_same(states, Net().state_dict())
