@@ -72,7 +72,7 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def _shaped_like(parameter: Tensor, shard: Tensor) -> Tensor:
     if not is_dtensor(parameter) and parameter.is_contiguous():
-        return shard
+        return shard.to(parameter.dtype)
     gradient = torch.empty_like(parameter)  # with its placements and its memory format
     local(gradient).copy_(shard)
     return gradient

@@ -18,11 +18,11 @@ class Average:
         parts: dict[int, Tensor] = {}
         for bucket in _buckets(like, bucket_bytes):
             sizes = [like[index].numel() for index in bucket]
-            buffer = like[bucket[0]].new_empty(sum(sizes))
+            buffer = like[bucket[0]].new_empty(sum(sizes), dtype=_sum_dtype(like[bucket[0]]))
             self._buffers.append(buffer)
             parts.update(zip(bucket, buffer.split(sizes), strict=True))
         self.tensors = [parts[index].view(tensor.shape) for index, tensor in enumerate(like)]
-        """To be filled before `start`."""
+        """To be filled before `start`. They are float32 where `like` has 16 bits."""
         self._counted = torch.ones(1, device=like[0].device, dtype=torch.float32)
         """Becomes the share of the contributors that count."""
 
@@ -51,15 +51,21 @@ class Average:
         return self.tensors
 
 
+def _sum_dtype(tensor: Tensor) -> torch.dtype:
+    """A sum in 16 bits rounds at every replica, so that even equal values would change."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
 def _buckets(tensors: Sequence[Tensor], limit_bytes: int) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[object, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
         kind = tensor.dtype, tensor.device
+        size_bytes = tensor.numel() * _sum_dtype(tensor).itemsize
         bucket, used_bytes = filling.get(kind, ([], limit_bytes))
-        if not bucket or used_bytes + tensor.nbytes > limit_bytes:
+        if not bucket or used_bytes + size_bytes > limit_bytes:
             bucket, used_bytes = [], 0
             buckets.append(bucket)
         bucket.append(index)
-        filling[kind] = bucket, used_bytes + tensor.nbytes
+        filling[kind] = bucket, used_bytes + size_bytes
     return buckets

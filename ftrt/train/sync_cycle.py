@@ -17,6 +17,7 @@ from ftrt.train.audit import fingerprint
 from ftrt.train.manager import Manager
 from ftrt.train.registry import StateMismatch
 from ftrt.train.step import Step
+from ftrt.train.sync_agreement import RepeatAgreement
 from ftrt.train.sync_average import Average
 from ftrt.train.sync_parameters import SyncedParameters
 
@@ -29,6 +30,9 @@ class SyncCycle(ABC):
     ) -> None:
         """A sync ends every `period` inner steps, and its reduction begins `delay` earlier."""
         self._manager, self._parameters = manager, parameters
+        self._require_unwrapped()
+        self._warn_of_unrelated_ranks()
+        self._agreement = RepeatAgreement(manager)
         self._period, self._delay = period, delay
         self._inner_steps = 0
         self._dropped_with: list[str] = []
@@ -59,6 +63,7 @@ class SyncCycle(ABC):
     def __enter__(self) -> Self:
         if self._hook is not None:
             raise RuntimeError(f"this {type(self).__name__} has already been entered")
+        self._require_unwrapped()
         if self._step is None or self._step is not self._manager._lifecycle.open_step:
             self._average = None
             self._begin_next_sync()
@@ -108,22 +113,23 @@ class SyncCycle(ABC):
 
     def _begin_next_sync(self) -> None:
         """A sync that was dropped because a replica went away is first repeated without it."""
+        counts = True
         while True:
-            self._join_round()
+            step = self._join_round()
             before = set(self._dropped_with)
-            if not before:
-                return
             survivors = before.intersection(self._members())
-            if not survivors or survivors == before:
-                self._dropped_with = []
-                self._discard(self._manager.current_step())
+            would_repeat = bool(survivors) and survivors != before
+            if not self._agreement.reach(step, would_repeat, self._parameters.all[0].device):
+                if before:
+                    self._dropped_with = []
+                    self._discard(self._manager.current_step())
                 return
             logger.info("%s: repeating the sync with those left", self._manager._replica.name)
-            # A replica that has just healed holds only a copy of its donor's inner steps.
-            own_key = self._manager._replica.rank.join.replica_key
-            self._finish_sync(self._start_reduction(counts=own_key in survivors))
+            # A newcomer has no inner steps of its own, however often the sync is repeated.
+            counts = counts and self._manager._replica.rank.join.replica_key in survivors
+            self._finish_sync(self._start_reduction(counts))
 
-    def _join_round(self) -> None:
+    def _join_round(self) -> Step:
         manager = self._manager
         self._parameters.reshard()
         while True:
@@ -133,11 +139,29 @@ class SyncCycle(ABC):
             self._step = manager._lifecycle.begin(block=True)
             self._require_healed_model()
             if not self._step.too_few:  # otherwise every inner step would be taken for nothing
-                return
+                return self._step
 
     def _members(self) -> list[str]:
         roster = self._manager._replica.rank.roster
         return list(roster.keys) if roster else []
+
+    def _require_unwrapped(self) -> None:
+        if self._manager._lifecycle.wrapped:
+            raise ConfigError(
+                f"{type(self).__name__} needs the plain model, but this manager averages gradients "
+                "in every backward pass: remove ftrt.DistributedDataParallel or ftrt.replicate"
+            )
+
+    def _warn_of_unrelated_ranks(self) -> None:
+        settings, parameters = self._manager._settings, self._parameters
+        if settings.world_size > 1 and settings.rank == 0 and parameters.rank_local:
+            logger.warning(
+                "%s: %s averages each rank only with the same rank of other replicas, and %r is "
+                "not sharded. Unless the script keeps this replica's %d ranks together, they "
+                "train unrelated models: use fully_shard or PyTorch's DistributedDataParallel",
+                *(self._manager._replica.name, type(self).__name__),
+                *(parameters.names[id(parameters.rank_local[0])], settings.world_size),
+            )
 
     def _require_own_step(self) -> None:
         if self._step is None or self._step is not self._manager._lifecycle.open_step:

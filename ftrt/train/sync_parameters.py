@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ftrt.ckpt.dtensor import is_dtensor
 from ftrt.errors import ConfigError
 from ftrt.train import fsdp_internals
 
@@ -41,6 +43,11 @@ class SyncedParameters:
                 raise ConfigError(f"{which} has no trainable parameters of its own")
             self.by_module.append(own)
         self.all = [parameter for own in self.by_module for parameter in own]
+        parts = (part for module in modules for part in module.modules())
+        ddps = (part for part in parts if isinstance(part, DistributedDataParallel))
+        in_ddp = {id(parameter) for ddp in ddps for parameter in ddp.parameters()}
+        self.rank_local = [p for p in self.all if not is_dtensor(p) and id(p) not in in_ddp]
+        """Those that nothing visible here ties to the replica's other ranks."""
         if (stray := self._stray()) is not None:
             which = "the model" if len(modules) == 1 else "any fragment"
             raise ConfigError(
