@@ -1,6 +1,7 @@
 """DiLoCo's numbers and its settings. The replicas are threads."""
 
 import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import ftrt
 from ftrt.errors import ConfigError
-from tests.support.waiting import in_threads
+from tests.support.waiting import in_threads, wait_until
 from tests.train.local_training import (
     Plan,
     Reference,
@@ -147,6 +148,15 @@ def test_a_failed_sync_resets_its_fragment_and_is_that_fragments_turn_again(new_
 
     results = train(new_lighthouse(2), 2, plan, 15, fail_once, audit_every=1)
     assert_follows(results, Reference(plan, 2).run().run(fails=True).run(3))
+
+
+def test_a_late_replica_that_the_others_must_wait_for_costs_that_sync(new_lighthouse):
+    def be_late(manager, replica, step):
+        if (replica, step) == (1, 4):
+            wait_until(manager.errored)
+
+    results = train(new_lighthouse(2), 2, Plan(), 9, be_late, timeout=timedelta(seconds=3))
+    assert_follows(results, Reference(Plan(), 2).run().run(fails=True).run())
 
 
 def test_inner_steps_go_on_while_the_reduction_waits_for_another_replica(new_lighthouse):
