@@ -66,6 +66,11 @@ class Link:
     def connected(self) -> bool:
         return self._dealer.connected
 
+    @property
+    def all_joined(self) -> bool:
+        """False in rank 0 while another rank has yet to find it."""
+        return True
+
     def start(self, watch: Callable[[], None]) -> None:
         """`watch` is called in the background, without the lock, on every tick and message."""
         self._thread = threading.Thread(
@@ -226,6 +231,10 @@ class LeaderLink(Link):
             self.close()
             raise
 
+    @property
+    def all_joined(self) -> bool:
+        return len(self._heard_at) == self.rank.join.world_size - 1
+
     def serve_ranks(self, host: str, port: int) -> str:
         """Listen for the other ranks, and return the address."""
         self._router = Router(
@@ -262,6 +271,7 @@ class LeaderLink(Link):
             if message.rank in self._peers:
                 self._peer_lost(self._peers[message.rank])
             self._peers[message.rank], self._ranks[peer] = peer, message.rank
+            self._changed.notify_all()
         if (rank := self._ranks.get(peer)) is not None:
             self._heard_at[rank] = time.monotonic()
             self._route(self._group.from_rank(rank, message))

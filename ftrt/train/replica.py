@@ -168,7 +168,10 @@ class Replica:
             rank.leave(cause, idle)
         if cause is None:
             bound_s = LONGEST_LEAVE_S if self.link.connected else OFFLINE_LEAVE_S
-            self.link.wait(lambda: rank.released, min(self.settings.timeout_s, bound_s))
+            self.link.wait(
+                lambda: rank.released and self.link.all_joined,
+                min(self.settings.timeout_s, bound_s),
+            )
 
     def _await(self, ready: Callable[[], object], deadline: float | None, failure: str) -> None:
         """Without a deadline, the quorum timeout runs, but only while waiting cannot help."""

@@ -388,6 +388,18 @@ def test_ranks_vote_together(new_lighthouse, free_port):
     assert first == second and first[0] == [True, False, True, False, True]
 
 
+def test_rank_0_that_is_done_at_once_waits_for_the_others_to_find_it(new_lighthouse, free_port):
+    options = {"lighthouse_addr": new_lighthouse(), "store_addr": "127.0.0.1", "world_size": 2}
+    options |= {"store_port": free_port(), "connect_timeout": seconds(5)}
+    first = ftrt.Manager(rank=0, **options)
+    leaving = threading.Thread(target=first.shutdown)
+    leaving.start()
+    leaving.join(0.3)
+    assert leaving.is_alive()
+    ftrt.Manager(rank=1, **options).shutdown()
+    leaving.join()
+
+
 def test_replicas_of_different_shapes_are_refused(new_lighthouse):
     options = {"lighthouse_addr": new_lighthouse()}
     spares = ftrt.WorldSizeMode.FIXED_WITH_SPARES

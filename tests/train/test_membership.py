@@ -108,7 +108,8 @@ def evaluate_once(manager, model):
 
 
 def stick_in_the_step_once(manager, model):
-    if len(model.contributors) == 3:
+    if len(model.contributors) == 3 and not hasattr(model, "stuck"):
+        model.stuck = True
         return lambda: (manager.wait_quorum(), listen())
 
 
