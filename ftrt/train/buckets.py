@@ -31,11 +31,15 @@ class Bucket:
         gaps = (slot[shard.numel() :] for slot, shard in zip(slots, shards, strict=True))
         self._gaps = [gap for gap in gaps if quantize and gap.numel()]
         self._plain = [not dtensor.is_dtensor(p) and id(p) not in sparse for p in parameters]
+        self.replaced: list[Tensor] = []
+        """Autograd's own CPU gradients, kept until the next forward pass. Freed as they arrive,
+        malloc returns them to the kernel, and faulting them in again costs a tenth of a step."""
         self.waiting = 0
         """How many of the gradients are still to come."""
 
     def fill(self, factor: float, as_views: bool) -> None:
         """Take the gradients, times `factor`. A missing one counts as zero."""
+        self.replaced.clear()
         if self._gaps:  # one overflow turns a whole FP8 block into NaN
             torch._foreach_zero_(self._gaps)
         for parameter, view, plain in zip(self.parameters, self._views, self._plain, strict=True):
@@ -50,6 +54,8 @@ class Bucket:
             if factor != 1 or gradient is not view:
                 torch.mul(gradient, factor, out=view)
             if as_views and plain:
+                if gradient.is_cpu:
+                    self.replaced.append(gradient)
                 parameter.grad = view
 
     def give_back(self, used: list[bool] | None, as_views: bool) -> None:

@@ -68,6 +68,8 @@ class Reducer:
         """Before a forward pass, and after any heal."""
         self.sync = sync
         self._refresh()
+        for bucket in self._buckets:
+            bucket.replaced.clear()
         accumulating = self._batch is not None and self.unreduced and not step.failed
         if accumulating and all(parameter.grad is None for parameter in self.parameters):
             raise RuntimeError(
