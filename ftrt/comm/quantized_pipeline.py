@@ -16,7 +16,7 @@ from ftrt.kernels.format import TILE_BLOCKS, TILE_BYTES, TILE_CODES, Piece, bloc
 
 # Ranks must cut alike, so none of these may depend on the device.
 # At 64 MiB, 4 chunks overlap too little at 1 Gbit/s, and 16 take half as long again on loopback.
-_CHUNKS = 6
+_CHUNKS = 5
 _MIN_MESSAGE_TILES = 128
 _MAX_CHUNK_VALUES = 1 << 25
 _TAG = 0x7FFFFE08
