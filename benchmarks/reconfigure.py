@@ -89,6 +89,8 @@ def run(quick: bool = False) -> list[Row]:
             environment = harness.environment(library) | {"GLOO_SOCKET_IFNAME": "lo"}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             pipes["start_new_session"] = True
+            if library == "torchft":  # its children print a traceback at every reconfiguration
+                pipes["stderr"] = subprocess.DEVNULL
             return stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
 
         pairs = {library: [start(library, rank) for rank in range(2)] for library in LIBRARIES}

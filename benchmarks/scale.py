@@ -49,11 +49,11 @@ def _lighthouse(library: str, replicas: int) -> None:
 
 
 def _clients(library: str, replicas: int, rounds: int, address: str, pid: int) -> None:
-    """Prints the lighthouse's CPU seconds and the wall seconds for a round."""
+    """Prints the lighthouse's CPU seconds, the wall seconds and its user seconds for a round."""
     client_type, lighthouse = _coordination(library).LighthouseClient, psutil.Process(pid)
     marks = []
     line = threading.Barrier(
-        replicas, lambda: marks.append((sum(lighthouse.cpu_times()[:2]), time.perf_counter()))
+        replicas, lambda: marks.append((*lighthouse.cpu_times()[:2], time.perf_counter()))
     )
 
     def replica(index: int, client) -> None:
@@ -84,7 +84,8 @@ def _clients(library: str, replicas: int, rounds: int, address: str, pid: int) -
         thread.start()
     for thread in threads:
         thread.join()
-    print(json.dumps([(end - start) / rounds for start, end in zip(*marks, strict=True)]))
+    user, system, wall = ((end - start) / rounds for start, end in zip(*marks, strict=True))
+    print(json.dumps([user + system, wall, user]))
     sys.stdout.flush()
     os._exit(0)
 
@@ -121,7 +122,7 @@ def _view(url: str, stop: threading.Event) -> None:
 
 
 def measure(library: str, replicas: int, rounds: int, viewers: int = 0) -> list[float]:
-    """The lighthouse's CPU seconds, and the wall seconds, for a round."""
+    """The lighthouse's CPU seconds, the wall seconds and its user seconds for a round."""
     stop = threading.Event()
     with _worker(library, _lighthouse, replicas) as lighthouse:
         address, url = _answer(lighthouse)
@@ -171,13 +172,15 @@ def run(quick: bool = False) -> list[Row]:
     name = "Lighthouse CPU for a round of 4,096 replicas"
     if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096 * DESCRIPTORS_PER_CLIENT + 100:
         return [*rows, Row(name, "not run: `ulimit -Hn` is too low")]
-    cpu, linear = measure("ftrt", 4096, effort // 4096)[0], ours[1000][0] * 4.096
-    baseline = f"4.096 rounds of 1,000: {_ms(linear)}"
-    target = "linear: at most 1.5"
-    return [
-        *rows,
-        Row(name, _ms(cpu), baseline, f"{cpu / linear:.2f}", target, cpu <= 1.5 * linear),
-    ]
+    largest = measure("ftrt", 4096, 25)
+    for label, column in [(name, 0), ("Of that, outside the kernel", 2)]:
+        cpu, linear = largest[column], ours[1000][column] * 4.096
+        rows.append(
+            Row(label, _ms(cpu), f"4.096 rounds of 1,000: {_ms(linear)}", f"{cpu / linear:.2f}")
+        )
+    rows[-2].target = "linear: at most 1.5"
+    rows[-2].met = largest[0] <= 1.5 * 4.096 * ours[1000][0]
+    return rows
 
 
 if __name__ == "__main__":

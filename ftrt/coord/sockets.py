@@ -31,8 +31,7 @@ BATCH = 4096
 """Messages read in one `poll`, so that a flood cannot starve the timers."""
 MANY_PEERS = 64
 """From here on, a peer that has just had a message is spared the next sign of life."""
-DEATH_SEEN_WITHIN_S = 0.25
-"""After the heartbeat timeout."""
+SILENCE_CHECK_S = 0.05
 HANDSHAKE_TRIES = 3
 HANDSHAKE_PAUSE_S = 0.2
 
@@ -49,6 +48,8 @@ class _Connection:
     ip: str
     since: float
     account: traffic.Account
+    heard_at: float
+    """No later than its last bytes. Brought up to date only when the timeout would expire."""
     bad_messages: int = 0
     burst: int = 0
     burst_number: int = 0
@@ -82,7 +83,7 @@ class Router:
         """Who has each descriptor now. Earlier holders' messages may still be queued."""
         self._suspects: dict[Peer, float] = {}
         self._gone: list[Peer] = []
-        self._keepalive_at = self._wary_until = self._now = 0.0
+        self._keepalive_at = self._silence_check_at = self._wary_until = self._now = 0.0
         self._burst_number = 0
         self._growth = traffic.Growth()
         self._strangers: dict[int, traffic.Account] = {}
@@ -93,12 +94,11 @@ class Router:
         router = self._socket = self._link.socket
         router.router_mandatory = True
         router.router_handover = True
-        # These run in ZeroMQ's own thread, so a peer that holds the GIL stays alive.
-        # Silence is counted from the first unanswered ping, which a crowd cannot afford often.
+        # A peer answers pings in ZeroMQ's own thread, so it stays alive while it holds the GIL.
         self._ping_s = max(0.001, min(heartbeat_timeout_s / 10, max(0.5, heartbeat_timeout_s / 50)))
-        answer_s = heartbeat_timeout_s - max(self._ping_s - DEATH_SEEN_WITHIN_S, 0)
         router.heartbeat_ivl = min(int(self._ping_s * 1000), 2**31 - 1)
-        router.heartbeat_timeout = max(1, min(int(answer_s * 1000), 2**31 - 1))
+        # ZeroMQ's own timeout scans every peer's timer for each answer, so the kernel is asked.
+        router.heartbeat_timeout = 0
         self.has_secret = (secret := _env.text("FTRT_SECRET")) is not None
         if secret is not None:
             router.curve_server = True
@@ -131,8 +131,10 @@ class Router:
 
     def poll(self, now: float) -> bool:
         """Deliver what has arrived. True if it must be called again within a millisecond or so."""
-        self._now = now
+        paused, self._now = now - self._now > self._timeout_s / 2, now
         self._take_events()
+        if paused or now >= self._silence_check_at:
+            self._hang_up_on_the_silent(paused)
         # Descriptors are reused at once, so only a failed send proves a death.
         for peer, since in list(self._suspects.items()):
             self.send_encoded(peer, _ALIVE)
@@ -159,6 +161,19 @@ class Router:
                 return bool(self._suspects)
         return True
 
+    def _hang_up_on_the_silent(self, paused: bool) -> None:
+        """`paused`: this process did not run, so it may have sent no pings to answer."""
+        now = self._now
+        self._silence_check_at = now + SILENCE_CHECK_S
+        for peer, connection in self._peers.items():
+            if paused:
+                connection.heard_at = now
+            elif now - connection.heard_at >= self._timeout_s:
+                with contextlib.suppress(OSError), traffic.borrowed(connection.descriptor) as tcp:
+                    connection.heard_at = now - traffic.silence_s(tcp)
+                if now - connection.heard_at >= self._timeout_s:
+                    self._hang_up(peer)
+
     def _take_events(self) -> None:
         for event, descriptor in self._link.events():
             if event == zmq.EVENT_DISCONNECTED:
@@ -183,7 +198,9 @@ class Router:
             first = self._socket.recv(copy=False)
             frame = first.bytes
             descriptor, ip = first.get(zmq.SRCFD), str(first.get("Peer-Address"))
-            connection = _Connection(descriptor, ip, self._now, traffic.Account(self._now))
+            connection = _Connection(
+                descriptor, ip, self._now, traffic.Account(self._now), self._now
+            )
             self._take_events()
             self._peers[peer] = connection
             self._by_descriptor.setdefault(descriptor, set()).add(peer)

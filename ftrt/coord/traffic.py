@@ -23,6 +23,7 @@ FRAMING_BYTES = 48
 _GROWTH_BYTES = 16 << 20
 _QUEUE_SLOT_BYTES = 64
 _LOOK_EVERY_S = 0.02
+_LAST_DATA = struct.Struct("=52xI")  # tcpi_last_data_recv, in milliseconds
 _COUNTERS = struct.Struct("=120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 
@@ -82,6 +83,12 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         raise
     with tcp:
         yield tcp
+
+
+def silence_s(tcp: socket.socket) -> float:
+    """How long ago the peer's last bytes arrived."""
+    info = tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA.size)
+    return float(_LAST_DATA.unpack(info)[0]) / 1000
 
 
 def cut(tcp: socket.socket) -> None:

@@ -89,20 +89,34 @@ class Fetcher:
         self._batches: Iterator[Any] = iter(())
         self._next: tuple[int, Seat, int] | None = None
         """The step, seat and place in the share of what `_batches` gives next."""
+        self._ahead: list[Any] = []
+        """That batch, or the error that loading it raised, if it has been read already."""
+
+    def read_ahead(self, step: int) -> None:
+        """Load the first batch of `step` while its round is on the wire, if the seat may stay."""
+        if self._next is not None and self._next[::2] == (step, 0) and not self._ahead:
+            try:
+                self._ahead = [next(self._batches), None]
+            except Exception as error:  # it belongs inside `for batch in share`
+                self._ahead = [None, error]
 
     def fetch(self, step: int, seat: Seat, place: int, last: bool) -> Any:
         """Prefetching assumes that the seat stays and each step commits; if not, it restarts."""
         expected, self._next = self._next, None
+        ahead, self._ahead = self._ahead, []
         if expected != (step, seat, place):
+            ahead = []
             self._keys.steps, self._keys.seat = range(step, self._steps), seat
             self._batches = iter(self._loader)
             for _ in range(place):
                 next(self._batches)
-        batch = next(self._batches)
+        batch, error = ahead or (next(self._batches), None)
+        if error is not None:
+            raise error
         self._next = (step + 1, seat, 0) if last else (step, seat, place + 1)
         return batch
 
     def close(self) -> None:
         """Let the workers go."""
-        self._batches, self._next = iter(()), None
+        self._batches, self._next, self._ahead = iter(()), None, []
         self._loader._iterator = None

@@ -121,8 +121,14 @@ class ElasticLoader:
         return manager.current_step() > 0 and "ftrt.loader.1" not in manager._registry
 
     def _next_step(self) -> Step | None:
+        # The round that may end the loop blocks, since no later one could heal this replica.
+        may_end = self._share is None or self._start + 1 >= self._steps
         try:
-            return self._lifecycle.begin(block=True)
+            step = self._lifecycle.begin(block=may_end)
+            if not may_end:
+                self._fetcher.read_ahead(self._position())
+            self._lifecycle.asked_about()
+            return step
         except TimeoutError as error:
             if self._position() < self._steps:
                 raise
