@@ -21,6 +21,8 @@ from ftrt.coord.members import Peer
 from ftrt.coord.messages import (
     Ask,
     Die,
+    Farewell,
+    Finished,
     FromRank,
     Heartbeat,
     Join,
@@ -67,8 +69,8 @@ class Link:
         return self._dealer.connected
 
     @property
-    def all_joined(self) -> bool:
-        """False in rank 0 while another rank has yet to find it."""
+    def may_close(self) -> bool:
+        """False in rank 0 until the others have heard of the end: a close drops what is unread."""
         return True
 
     def start(self, watch: Callable[[], None]) -> None:
@@ -221,6 +223,7 @@ class LeaderLink(Link):
         self._peers: dict[int, Peer] = {}
         self._ranks: dict[Peer, int] = {}
         self._heard_at: dict[int, float] = {}
+        self._informed: set[int] = set()
         try:
             with self as own:
                 own.connected()
@@ -232,8 +235,9 @@ class LeaderLink(Link):
             raise
 
     @property
-    def all_joined(self) -> bool:
-        return len(self._heard_at) == self.rank.join.world_size - 1
+    def may_close(self) -> bool:
+        all_joined = len(self._heard_at) == self.rank.join.world_size - 1
+        return all_joined and self._informed.issuperset(self._peers)
 
     def serve_ranks(self, host: str, port: int) -> str:
         """Listen for the other ranks, and return the address."""
@@ -241,7 +245,7 @@ class LeaderLink(Link):
             host,
             port,
             "port= or FTRT_MANAGER_PORT",
-            FromRank,
+            FromRank | Farewell,
             self._dealer.heartbeat_timeout_s,
             self._from_peer,
             self._peer_lost,
@@ -262,7 +266,7 @@ class LeaderLink(Link):
         for message in own:  # last, since it may be the order to die
             self._deliver(message)
 
-    def _from_peer(self, peer: Peer, message: FromRank) -> None:
+    def _from_peer(self, peer: Peer, message: FromRank | Farewell) -> None:
         assert self._router is not None
         if isinstance(message, Join) and peer not in self._ranks:
             if refusal := self._group.refusal(message):
@@ -271,10 +275,13 @@ class LeaderLink(Link):
             if message.rank in self._peers:
                 self._peer_lost(self._peers[message.rank])
             self._peers[message.rank], self._ranks[peer] = peer, message.rank
-            self._changed.notify_all()
         if (rank := self._ranks.get(peer)) is not None:
             self._heard_at[rank] = time.monotonic()
-            self._route(self._group.from_rank(rank, message))
+            if isinstance(message, Farewell):
+                self._informed.add(rank)
+                self._changed.notify_all()
+            else:
+                self._route(self._group.from_rank(rank, message))
 
     def _peer_lost(self, peer: Peer) -> None:
         if (rank := self._ranks.pop(peer, None)) is not None:
@@ -282,6 +289,7 @@ class LeaderLink(Link):
             now = time.monotonic()
             silent = now - self._heard_at[rank] > self._dealer.heartbeat_timeout_s / 2
             self._route(self._group.rank_lost(rank, silent, now))
+            self._changed.notify_all()
 
     def _poll(self, now: float) -> bool:
         self._dealer.poll(now)
@@ -330,6 +338,11 @@ class FollowerLink(Link):
         if not self._dealer.connected:
             return Waiting(f"rank 0 at {self._dealer.address}, which is unreachable", True)
         return super().obstacle()
+
+    def _deliver(self, message: ToRank) -> None:
+        super()._deliver(message)
+        if isinstance(message, Refusal | Finished):
+            self._dealer.send(Farewell())
 
     def _found(self) -> None:
         self._dead_at = None

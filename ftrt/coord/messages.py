@@ -240,6 +240,10 @@ class Vote(Message, frozen=True):
     fault: Fault | None
 
 
+class Farewell(Message, frozen=True):
+    """A rank has heard that its replica has ended, and so everything that came before."""
+
+
 class Verdict(Message, frozen=True):
     turn: Count
     fault: Fault | None

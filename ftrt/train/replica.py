@@ -30,7 +30,7 @@ logger = logging.getLogger("ftrt")
 
 FIRST_REPORT_S = 5.0
 LONGEST_LEAVE_S = 10.0
-OFFLINE_LEAVE_S = 1.0
+BRIEF_LEAVE_S = 1.0
 _CHECK_S = 0.1
 
 
@@ -166,12 +166,11 @@ class Replica:
         self._left = True
         with self.link as rank:
             rank.leave(cause, idle)
-        if cause is None:
-            bound_s = LONGEST_LEAVE_S if self.link.connected else OFFLINE_LEAVE_S
-            self.link.wait(
-                lambda: rank.released and self.link.all_joined,
-                min(self.settings.timeout_s, bound_s),
-            )
+        bound_s = LONGEST_LEAVE_S if cause is None and self.link.connected else BRIEF_LEAVE_S
+        self.link.wait(
+            lambda: (rank.released or cause) and self.link.may_close,
+            min(self.settings.timeout_s, bound_s),
+        )
 
     def _await(self, ready: Callable[[], object], deadline: float | None, failure: str) -> None:
         """Without a deadline, the quorum timeout runs, but only while waiting cannot help."""
