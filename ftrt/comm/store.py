@@ -134,6 +134,7 @@ class Rendezvous:
         for peer, signed in enumerate(values):  # Gloo crashes on a malformed address
             signature, values[peer] = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
             if not hmac.compare_digest(signature, _signature(keys[peer], values[peer])):
+                self._own_key = b""  # it stays, so that every rank finds the cause for itself
                 raise ConnectionError(
                     f"rank {peer} has another FTRT_SECRET, or others use the prefix {self.prefix!r}"
                 )

@@ -221,7 +221,9 @@ def test_registered_groups_serve_functional_collectives_and_ranks_by_number(rank
 
 
 def test_a_bad_call_names_the_collective_and_fails_the_group(ranks):
-    pg = ranks.groups[0]
-    with pytest.raises((ValueError, RuntimeError), match="broadcast"):
-        ranks.run(lambda pg, rank: pg.broadcast_one(data(rank), 7).wait())
-    assert pg.errored() is not None
+    def check(pg, rank):
+        with pytest.raises((ValueError, RuntimeError), match="broadcast"):
+            pg.broadcast_one(data(rank), 7).wait()
+        assert pg.errored() is not None
+
+    ranks.run(check)
