@@ -140,8 +140,11 @@ def test_alltoall(ranks):
     def check(pg, rank):
         dist.all_to_all_single(output := torch.empty(6), data(rank), group=pg)
         same(output, everyone().view(3, 3, 2)[:, rank].flatten())
-        dist.all_to_all(outputs := list(torch.empty(3, 2)), list(data(rank).chunk(3)), group=pg)
-        same(torch.cat(outputs), output)
+        # The plain Gloo that stands in for a device has no all-to-all of lists in torch 2.11.
+        if ranks.kind != "device-logic" or torch.__version__ >= "2.13":
+            outputs = list(torch.empty(3, 2))
+            dist.all_to_all(outputs, list(data(rank).chunk(3)), group=pg)
+            same(torch.cat(outputs), output)
         # Rank r gets r rows from everyone.
         output = torch.empty(3 * rank, 2)
         dist.all_to_all_single(output, data(rank).view(3, 2), [rank] * 3, [0, 1, 2], group=pg)

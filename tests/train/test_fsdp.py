@@ -1,6 +1,7 @@
 """FSDP2 across replicas, with no faults, against an unsharded run in one process."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -166,13 +167,22 @@ def test_replicas_of_different_shapes_get_a_clear_error(
     processes, new_lighthouse, other, init_sync, message
 ):
     lighthouse = new_lighthouse(2)
-    ranks = [
-        start_replica(processes, lighthouse, index, train, [plain], init_sync=init_sync, **shape)[0]
+    running = [
+        rank
         for index, shape in enumerate([{}, other])
+        for rank in start_replica(
+            processes, lighthouse, index, train, [plain], init_sync=init_sync, **shape
+        )
     ]
-    failed = wait_until(lambda: [rank for rank in ranks[::-1] if not rank.process.is_alive()])
-    with pytest.raises(ChildFailed, match=message):
-        failed[0].result()
+    # The rank that notices aborts the step, so another may end first, with a dropped step.
+    errors = ""
+    while not re.search(message, errors):
+        assert running, errors
+        ended = wait_until(lambda: [rank for rank in running if not rank.process.is_alive()])[0]
+        running.remove(ended)
+        with pytest.raises(ChildFailed) as failure:
+            ended.result()
+        errors += str(failure.value)
 
 
 def materialise_late(replica):

@@ -76,7 +76,8 @@ def test_each_step_is_the_mean_over_its_samples(options, steps):
     assert_equal(together(2, body), one_process(steps))
 
 
-def test_replicas_go_3_2_3_with_a_dropped_step():
+def test_replicas_go_3_2_3_with_a_dropped_step(monkeypatch):
+    monkeypatch.setenv("FTRT_REPLICAS", "3")
     left = threading.Event()
 
     def body(index, connect):
