@@ -10,7 +10,7 @@ import time
 
 from benchmarks import harness
 from benchmarks.harness import Row
-from benchmarks.jobs import Job
+from benchmarks.jobs import Job, new_manager
 
 LIBRARIES = ("ftrt", "torchft")
 # Name, width, layers, batch size, steps in a sample, samples, target.
@@ -33,21 +33,7 @@ def _stepper(name: str, index: int, address: str | None, case: tuple, stack: con
         model = torch.nn.parallel.DistributedDataParallel(module)
     else:
         library = importlib.import_module(name)
-        store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        manager = library.Manager(
-            pg=library.ProcessGroupGloo(),
-            load_state_dict=module.load_state_dict,
-            state_dict=module.state_dict,
-            min_replica_size=2,
-            rank=0,
-            world_size=1,
-            store_addr="127.0.0.1",
-            store_port=store.port,
-            lighthouse_addr=address,
-            replica_id=f"replica_{index}",
-            hostname="127.0.0.1",
-            init_sync=False,
-        )
+        manager, store = new_manager(library, module, address, index, 2, init_sync=False)
         stack.callback(lambda store: manager.shutdown(wait=False), store)
         model = library.DistributedDataParallel(manager, module)
         optimizer = library.Optimizer(manager, optimizer)

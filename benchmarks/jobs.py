@@ -65,6 +65,28 @@ def _lighthouse(library: str, min_replicas: int) -> None:
     threading.Event().wait()
 
 
+def new_manager(library, model, address: str, index, min_replica_size: int, init_sync: bool):
+    """Either library's Manager, and the store that torchft's needs kept alive."""
+    import torch
+
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    manager = library.Manager(
+        pg=library.ProcessGroupGloo(),
+        load_state_dict=model.load_state_dict,
+        state_dict=model.state_dict,
+        min_replica_size=min_replica_size,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        lighthouse_addr=address,
+        replica_id=f"replica_{index}",
+        hostname="127.0.0.1",
+        init_sync=init_sync,
+    )
+    return manager, store
+
+
 def _replica(args: argparse.Namespace) -> None:
     import torch
 
@@ -72,21 +94,8 @@ def _replica(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256))
     inner = torch.optim.SGD(model.parameters(), lr=1e-3)
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    manager = library.Manager(
-        pg=library.ProcessGroupGloo(),
-        load_state_dict=model.load_state_dict,
-        state_dict=model.state_dict,
-        min_replica_size=1,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
-        lighthouse_addr=args.address,
-        replica_id=f"replica_{args.index}",
-        hostname="127.0.0.1",
-        init_sync=args.role != "rounds",  # torchft's first heal can hang when steps are empty
-    )
+    init_sync = args.role != "rounds"  # torchft's first heal can hang when steps are empty
+    manager, _store = new_manager(library, model, args.address, args.index, 1, init_sync)
     if args.role == "rounds":
         for rounds in (200, int(args.amount)):  # the first lot warms up
             began = time.perf_counter()

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import torch
+from torch._C import _distributed_c10d as c10d
 from torch.futures import Future
 
 from ftrt.ckpt import dtensor
@@ -74,14 +75,14 @@ def stream_timeout(callback: Callable[[], None], timeout: timedelta) -> None:
     """Call `callback` if the work now on the current stream outlasts `timeout`."""
     if torch.accelerator.is_available():
         event = torch.accelerator.current_stream().record_event()
-        _after(timeout, lambda: event.query() or callback())
+        _after(timeout, lambda: None if event.query() else callback())
 
 
 def extract_local_tensor(t: torch.Tensor) -> torch.Tensor:
     return dtensor.local(t).detach().clone()
 
 
-def create_store_client(store_addr: str, timeout: timedelta) -> torch.distributed.Store:
+def create_store_client(store_addr: str, timeout: timedelta) -> c10d.Store:
     return connect_store(store_addr, timeout)
 
 

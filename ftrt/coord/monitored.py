@@ -5,12 +5,15 @@ import errno
 import functools
 import hashlib
 import os
+import platform
 import resource
 import struct
 import weakref
 
 import zmq
 from zmq.utils import z85
+
+from ftrt.errors import ConfigError
 
 MAX_QUEUED_REPLIES = 20_000
 SPARE_DESCRIPTORS = 32
@@ -76,6 +79,8 @@ class Monitored:
     """A socket, and the TCP connections under it."""
 
     def __init__(self, kind: int, largest: int) -> None:
+        if platform.system() != "Linux":  # the drivers use epoll and the kernel's TCP counters
+            raise ConfigError(f"ftrt runs on Linux only, not on {platform.system()}")
         self.socket = _context(os.getpid()).socket(kind)
         self.socket.ipv6 = True
         self.socket.linger = 0

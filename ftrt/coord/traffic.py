@@ -9,7 +9,6 @@ import contextlib
 import os
 import socket
 import struct
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,13 +51,13 @@ class Account:
 
 
 class Growth:
-    """Tells when this process's memory has grown. Only Linux says so, and counts the bytes."""
+    """Tells when this process's memory has grown."""
 
     def __init__(self) -> None:
         self._look_at = self._lowest = 0.0
 
     def noticed(self, now: float) -> bool:
-        if now < self._look_at or sys.platform != "linux":
+        if now < self._look_at:
             return False
         self._look_at = now + _LOOK_EVERY_S
         try:

@@ -77,7 +77,7 @@ class Bucket:
 
 def dtype_of(parameter: Tensor) -> torch.dtype:
     """That of its gradient."""
-    return parameter.grad_dtype or parameter.dtype  # type: ignore[attr-defined, no-any-return]
+    return parameter.grad_dtype or parameter.dtype
 
 
 def group(parameters: list[Tensor], cap_bytes: int) -> list[list[Tensor]]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from ftrt import _env, _net
 from ftrt.comm.store import connect_store, serve_store
@@ -44,7 +45,7 @@ def connect(settings: Settings, resources: ExitStack) -> tuple[Link, str, str]:
 
 
 def _lead(
-    settings: Settings, store: dist.Store | None, resources: ExitStack
+    settings: Settings, store: c10d.Store | None, resources: ExitStack
 ) -> tuple[Link, str, str]:
     lighthouse = settings.lighthouse_address or _embed_lighthouse(settings, resources)
     lighthouse_host, _ = _net.split_address(lighthouse, LIGHTHOUSE_OPTION)
@@ -116,7 +117,7 @@ def _embed_lighthouse(settings: Settings, resources: ExitStack) -> str:
     return server.address()
 
 
-def replica_store(settings: Settings, resources: ExitStack) -> dist.Store:
+def replica_store(settings: Settings, resources: ExitStack) -> c10d.Store:
     """The launcher's store, under a prefix that no earlier Manager of this replica has used."""
     host, port = settings.store_host, settings.store_port
     if host is None or port is None:
@@ -124,7 +125,7 @@ def replica_store(settings: Settings, resources: ExitStack) -> dist.Store:
     if settings.rank == 0 and not _is_listening(host, port):
         listener = _net.listen(host, port, _STORE_OPTION)
         hosted = [
-            dist.TCPStore(
+            c10d.TCPStore(
                 listener.getsockname()[0],
                 port,
                 is_master=True,
@@ -138,7 +139,7 @@ def replica_store(settings: Settings, resources: ExitStack) -> dist.Store:
     store = connect_store(_net.join_address(host, port), timeout)
     prefix = f"ftrt/{settings.store_prefix}/{_env.text('TORCHELASTIC_RESTART_COUNT')}"
     generation = store.add(f"{prefix}/managers_of_rank_{settings.rank}", 1)
-    return dist.PrefixStore(f"{prefix}/{generation}", store)
+    return c10d.PrefixStore(f"{prefix}/{generation}", store)
 
 
 def _is_listening(host: str, port: int) -> bool:

@@ -14,7 +14,7 @@ def sharded_modules(model: nn.Module) -> list[Any]:
 
 def groups_of(*modules: Any) -> list[Any]:
     """The units that FSDP2 gathers and reduces, each once."""
-    found = {}
+    found: dict[int, Any] = {}
     for module in modules:
         state = module._get_fsdp_state()
         several = hasattr(state, "_fsdp_param_groups")  # older releases have one at most

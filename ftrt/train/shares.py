@@ -115,4 +115,5 @@ def _encipher(values: NDArray[np.uint64], bits: int, keys: list[np.uint64]) -> N
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
         left, right = right, left ^ (mixed >> (np.uint64(64) - left_bits))
         left_bits, right_bits = right_bits, left_bits
-    return (left << right_bits) | right
+    joined: NDArray[np.uint64] = (left << right_bits) | right
+    return joined

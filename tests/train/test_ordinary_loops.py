@@ -183,6 +183,28 @@ def test_the_gradients_of_a_step_given_up_do_not_reach_its_retry(connect):
     assert_equal([script.module], whole_run())
 
 
+def test_a_datasets_error_is_raised_where_its_batch_is_taken(connect):
+    failures = [OSError("unreadable")]
+
+    class Flaky:
+        def __len__(self):
+            return len(DATA)
+
+        def __getitem__(self, index):
+            if index == 6 and failures:  # the first of step 1, which is read during its round
+                raise failures.pop()
+            return DATA[index]
+
+    script = Script(connect, Flaky())
+    for share in script.loader:
+        try:
+            script.attempt(share)
+        except OSError as error:
+            script.manager.report_error(error)
+    assert not failures
+    assert_equal([script.module], whole_run())
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
