@@ -67,6 +67,10 @@ class Soak:
         return descriptors, threads, memory / 2**20
 
 
+def is_level(early: tuple, late: tuple) -> bool:
+    return late[0] <= early[0] and late[1] <= early[1] and late[2] <= early[2] + 16
+
+
 def stuck_thread(manager, model):
     if manager.current_step() == 5:
         return lambda: (manager.wait_quorum(), listen())
@@ -111,7 +115,10 @@ def run(quick: bool = False) -> list[Row]:
                 if count == total // 4:
                     early = soak.footprint()
                 soak.inject(fault)
-            late = soak.footprint()
+            # A group abandoned in mid-payload keeps Gloo's threads until its 60 s timeout.
+            deadline = time.monotonic() + 75
+            while not is_level(early, late := soak.footprint()) and time.monotonic() < deadline:
+                pass
             steps = len(job.finish(soak.children)["contributors"])
         with Processes() as processes:
             stuck_s = stuck_pause_s(processes, Path(name), 3.0)
@@ -128,7 +135,7 @@ def run(quick: bool = False) -> list[Row]:
             shown(*late),
             f"after {total // 4} faults: {shown(*early)}",
             target="level",
-            met=late[0] <= early[0] + 4 and late[1] <= early[1] + 2 and late[2] <= early[2] + 16,
+            met=is_level(early, late),
         ),
         Row(
             "Longest pause for a frozen replica",
