@@ -48,21 +48,27 @@ def flag(name: str) -> bool | None:
     return read(name, lambda value: _FLAGS[value.lower()], "true or false")
 
 
-def seconds(name: str) -> float | None:
-    def parse(value: str) -> float:
-        if not 0 < float(value) < math.inf:
-            raise ValueError
-        return float(value)
+def parse_seconds(value: str) -> float:
+    """Shared with flags, like `parse_whole`, so that both take the same spellings."""
+    if not 0 < float(value) < math.inf:
+        raise ValueError
+    return float(value)
 
-    return read(name, parse, "a positive number of seconds")
+
+def parse_whole(value: str, lowest: float = -math.inf, highest: float = math.inf) -> int:
+    number = float(value)
+    if not (number.is_integer() and lowest <= number <= highest):
+        raise ValueError
+    return int(number)
+
+
+def seconds(name: str) -> float | None:
+    return read(name, parse_seconds, "a positive number of seconds")
 
 
 def integer(name: str, lowest: int = 0, highest: int | None = None) -> int | None:
     def parse(value: str) -> int:
-        number = int(float(value))
-        if number != float(value) or number < lowest or (highest is not None and number > highest):
-            raise ValueError
-        return number
+        return parse_whole(value, lowest, math.inf if highest is None else highest)
 
     bounds = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
     return read(name, parse, f"a whole number {bounds}")

@@ -8,18 +8,15 @@ import sys
 import threading
 from typing import NoReturn
 
-from ftrt import _net
+from ftrt import _env, _net
 from ftrt.coord import dashboard
 from ftrt.coord import lighthouse_server as server
 from ftrt.errors import ConfigError
 
 
 def _whole_number(text: str) -> int:
-    try:
-        if float(text).is_integer():
-            return int(float(text))
-    except ValueError:
-        pass
+    with contextlib.suppress(ValueError):
+        return _env.parse_whole(text)
     raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
 
 

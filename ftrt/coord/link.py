@@ -12,7 +12,6 @@ import select
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 from ftrt import _net
@@ -255,7 +254,7 @@ class LeaderLink(Link):
         return _net.join_address(host, self._router.port)
 
     def _route(self, outgoing: Outgoing) -> None:
-        own: deque[ToRank] = deque()
+        own: list[ToRank] = []
         for destination, message in outgoing:
             if destination == LIGHTHOUSE:
                 self._dealer.send(message)

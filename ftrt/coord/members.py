@@ -72,7 +72,10 @@ class Quorum:
         self.keys = frozenset(self.roster.keys)
 
 
-def listed(members: Iterable[Member], most: int = 5) -> str:
-    names = [member.name for member in sorted(members, key=lambda member: member.order)]
+def listed(members: Iterable[Member]) -> str:
+    return first_few([member.name for member in sorted(members, key=lambda member: member.order)])
+
+
+def first_few(names: list[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

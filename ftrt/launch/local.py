@@ -4,7 +4,6 @@ import functools
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -121,11 +120,9 @@ class LocalReplicas:
 
 
 def _reserve_port() -> tuple[socket.socket, int]:
-    """A free port. On Linux the socket keeps others off it, yet lets the replica listen there."""
+    """A free port. The socket keeps others off it, yet lets the replica listen there."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((_net.LOOPBACK, 0))
     port = holder.getsockname()[1]
-    if sys.platform != "linux":
-        holder.close()
     return holder, port

@@ -1,7 +1,7 @@
 """Argument types, and the flags that more than one command takes."""
 
 import argparse
-import math
+import contextlib
 import os
 import shutil
 import sys
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ftrt import _env
 from ftrt.errors import ConfigError
 
 
@@ -31,12 +32,8 @@ class Parser(argparse.ArgumentParser):
 
 def whole_number(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        try:
-            number = int(float(text))
-            if number == float(text) and lowest <= number <= highest:
-                return number
-        except (ValueError, OverflowError):
-            pass
+        with contextlib.suppress(ValueError):
+            return _env.parse_whole(text, lowest, highest)
         raise argparse.ArgumentTypeError(
             f"must be a whole number from {lowest} to {highest}, not {text!r}"
         )
@@ -45,11 +42,8 @@ def whole_number(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
 
 
 def seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
+    with contextlib.suppress(ValueError):
+        return _env.parse_seconds(text)
     raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
 
 

@@ -27,7 +27,7 @@ from ftrt.coord.custom.messages import (
     ToAssembly,
 )
 from ftrt.coord.job import Event, EventKind, Settings
-from ftrt.coord.members import Peer
+from ftrt.coord.members import Peer, first_few
 from ftrt.coord.messages import MAX_REPLICAS
 
 Outgoing = list[tuple[Peer, Reply]]
@@ -286,6 +286,5 @@ class Assembly:
         self.asking -= self._incumbents
 
 
-def _listed(attendees: Iterable[Attendee], most: int = 5) -> str:
-    names = sorted(attendee.name for attendee in attendees)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+def _listed(attendees: Iterable[Attendee]) -> str:
+    return first_few(sorted(attendee.name for attendee in attendees))
