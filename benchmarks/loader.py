@@ -64,7 +64,7 @@ def run(quick: bool = False) -> list[Row]:
                 "plain": _sampler(other, False, workers),
             }
             harness.paired(samplers, 2)
-            ours, plain = harness.paired(samplers, 10 if quick else 40).values()
+            ours, plain = harness.paired(samplers, 10 if quick else 120).values()
         rows.append(
             Row(
                 f"`ElasticLoader`, batches of {BATCH_SIZE} small images, {where}",

@@ -1,5 +1,6 @@
 """Loads a rank's batches with PyTorch's DataLoader, ahead of the steps that will ask for them."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,13 +9,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
+from ftrt.telemetry import Telemetry
 from ftrt.train.shares import Plan, Seat
 
 Key = tuple[list[int], int | None]
 """A batch's indices, and the seed to load it with."""
+_INDICES_AHEAD = 2048
 
 
-def seed_generators(seed: int) -> None:
+def seed_generators(seed: int | None) -> None:
+    if seed is None:
+        return
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -37,8 +42,7 @@ class _Batches:
 
     def __getitem__(self, key: Key) -> Any:
         indices, seed = key
-        if seed is not None:
-            seed_generators(seed)
+        seed_generators(seed)
         if many := getattr(self._dataset, "__getitems__", None):
             return self._collate(many(indices))
         return self._collate([self._dataset[index] for index in indices])
@@ -55,8 +59,14 @@ class _Keys:
         self.steps, self.seat = range(0), Seat(0, 1, 0, 1)
 
     def __iter__(self) -> Iterator[Key]:
-        plan, seat = self._plan, self.seat
-        for step in self.steps:
+        keys = self._keys(self.steps, self.seat)
+        # Many at a time, since code that runs once between two batches runs from a cold cache.
+        while run := list(itertools.islice(keys, max(_INDICES_AHEAD // self._plan.batch_size, 1))):
+            yield from run
+
+    def _keys(self, steps: range, seat: Seat) -> Iterator[Key]:
+        plan = self._plan
+        for step in steps:
             for epoch, batch, _ in plan.share(step, seat):
                 seed = plan.random_seed("load", epoch, batch) if self._seeded else None
                 yield plan.indices(epoch, batch), seed
@@ -68,8 +78,15 @@ def _as_it_is(batch: Any) -> Any:
 
 class Fetcher:
     def __init__(
-        self, dataset: Any, plan: Plan, steps: int, seeded: bool, options: dict[str, Any]
+        self,
+        dataset: Any,
+        plan: Plan,
+        steps: int,
+        seeded: bool,
+        options: dict[str, Any],
+        telemetry: Telemetry,
     ) -> None:
+        self._telemetry = telemetry
         options = dict(options)
         collate = options.pop("collate_fn", None) or default_collate
         batches = _Batches(dataset, collate, options.pop("worker_init_fn", None))
@@ -107,7 +124,7 @@ class Fetcher:
         if expected != (step, seat, place):
             ahead = []
             self._keys.steps, self._keys.seat = range(step, self._steps), seat
-            self._batches = iter(self._loader)
+            self._batches = self._restart()
             for _ in range(place):
                 next(self._batches)
         batch, error = ahead or (next(self._batches), None)
@@ -115,6 +132,20 @@ class Fetcher:
             raise error
         self._next = (step + 1, seat, 0) if last else (step, seat, place + 1)
         return batch
+
+    def _restart(self) -> Iterator[Any]:
+        loader = self._loader
+        if loader.num_workers or loader.pin_memory or loader.timeout:
+            return iter(loader)
+        # The DataLoader would add nothing but its own cost.
+        return map(self._load_here, self._keys)
+
+    def _load_here(self, key: Key) -> Any:
+        profiled = self._telemetry.begin_range("ftrt::load")
+        try:
+            return self._loader.dataset[key]
+        finally:
+            self._telemetry.end_range(profiled)
 
     def close(self) -> None:
         """Let the workers go."""

@@ -61,7 +61,9 @@ class ElasticLoader:
             )
         self._steps = plan.steps_per_epoch * at_least("epochs", _whole("epochs", epochs), 1)
         self._seeded = seed_batches
-        self._fetcher = Fetcher(dataset, plan, self._steps, seed_batches, dataloader_options)
+        self._fetcher = Fetcher(
+            dataset, plan, self._steps, seed_batches, dataloader_options, manager._replica.telemetry
+        )
         self._lifecycle = manager._lifecycle
         self._start = 0
         """The position when `_share` was offered or state was loaded."""
@@ -102,7 +104,7 @@ class ElasticLoader:
             seat = Seat(step.contributor, step.contributors, accumulation.rank, accumulation.ranks)
             share = Share(self, accumulation, step, position, seat)
             self._start, self._share = position, share
-            self._seed("before", position)
+            seed_generators(share._before)
             try:
                 yield share
                 self._check_share("the loop moved on")
@@ -167,9 +169,8 @@ class ElasticLoader:
         trained = share is not None and share._step.committed and share._taken == len(share)
         return self._start + bool(trained)
 
-    def _seed(self, purpose: str, *place: int) -> None:
-        if self._seeded:
-            seed_generators(self._plan.random_seed(purpose, *place))
+    def _seed(self, purpose: str, *place: int) -> int | None:
+        return self._plan.random_seed(purpose, *place) if self._seeded else None
 
     def _check_share(self, event: str = "the step was to commit") -> None:
         share = self._share
@@ -229,6 +230,8 @@ class Share:
         self._loader, self._accumulation = loader, accumulation
         self._step, self._position, self._seat = step, position, seat
         self._batches = loader._plan.share(position, seat)
+        self._seeds = [loader._seed("train", epoch, number) for epoch, number, _ in self._batches]
+        self._before, self._after = (loader._seed(p, position) for p in ("before", "after"))
         self._taken = 0
         self._ended = False
         self._backwards = accumulation.backwards
@@ -252,14 +255,14 @@ class Share:
         if place == len(self._batches):
             self._end()
             raise StopIteration
-        epoch, number, self.weight = self._batches[place]
+        self.weight = self._batches[place].weight
         last = place == len(self._batches) - 1
         batch = loader._fetcher.fetch(self._position, seat, place, last)
         self._taken, self._backwards = place + 1, self._accumulation.backwards
         ranks, plan = seat.contributors * seat.ranks, loader._plan
         usual = plan.batch_size / plan.samples_of(self._position)
         self._accumulation.announce(Batch(self.weight * ranks, usual * ranks, last))
-        loader._seed("train", epoch, number)
+        seed_generators(self._seeds[place])
         return batch
 
     def _end(self) -> None:
@@ -267,7 +270,7 @@ class Share:
             hook()
         self._close()
         self._backwards = self._accumulation.backwards
-        self._loader._seed("after", self._position)
+        seed_generators(self._after)
 
     def _close(self) -> None:
         if not self._ended:

@@ -337,3 +337,10 @@ def test_it_needs_a_wrapped_model(connect):
     loader = ftrt.ElasticLoader(connect(model=nn.Linear(1, 1)), DATA, 1, 1)
     with pytest.raises(ValueError, match=r"wrap it in ftrt\.DistributedDataParallel"):
         next(iter(loader))
+
+
+def test_loading_in_the_training_process_shows_in_the_profiler(connect):
+    script = Script(connect)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        script.run()
+    assert [event.name for event in profile.events()].count("ftrt::load") == len(DATA.split(2))
