@@ -18,19 +18,50 @@ def _current_stream() -> torch.Stream | None:
     return None
 
 
+class _ReportingFuture(Future[Any]):
+    """Tells `report` what a callback raises, which PyTorch keeps in a future nobody may read."""
+
+    def __init__(self, report: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def then(self, callback: Callable[[Future[Any]], Any]) -> Future[Any]:
+        report, chained = self._report, _ReportingFuture(self._report)
+
+        def run(future: Future[Any]) -> None:
+            try:
+                value = callback(future)
+            except Exception as error:
+                report(error)
+                chained.set_exception(error)
+            else:
+                chained.set_result(value)
+
+        super().add_done_callback(run)
+        return chained
+
+    def add_done_callback(self, callback: Callable[[Future[Any]], None]) -> None:
+        self.then(callback)
+
+
 class Work(dist.Work):
     """An operation in flight.
 
     `finish` blocks until the operation has ended, and returns its value or raises. It runs once:
     on the thread that calls `wait()`, or in the background once somebody has asked for a future,
     polled, or waited with a timeout. `order_stream`, if given, makes the current device stream
-    wait for the operation without blocking the host.
+    wait for the operation without blocking the host. `report`, if given, is told what the future's
+    callbacks raise.
     """
 
     def __init__(
-        self, finish: Callable[[], Any], order_stream: Callable[[], object] | None = None
+        self,
+        finish: Callable[[], Any],
+        order_stream: Callable[[], object] | None = None,
+        report: Callable[[Exception], None] | None = None,
     ) -> None:
         super().__init__()
+        self._report = report
         self._finish: Callable[[], Any] | None = finish
         self._order_stream = order_stream
         # Held while `finish` and the future's callbacks run; a callback may wait on this work.
@@ -61,7 +92,7 @@ class Work(dist.Work):
                 work.wait()
             return value
 
-        return cls(finish)
+        return cls(finish, report=works[0]._report if works else None)
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Block until the operation has ended and its callbacks have run; raise its error.
@@ -87,7 +118,7 @@ class Work(dist.Work):
         """A future of the value, which completes whether or not anyone calls `wait()`."""
         with self._state:
             if self._future is None:
-                self._future = Future()
+                self._future = _ReportingFuture(self._report) if self._report else Future()
                 if self._ended:
                     if self._event is not None:
                         self._event.synchronize()

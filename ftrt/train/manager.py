@@ -244,7 +244,7 @@ class Manager:
                 step.report(error)
                 return default
 
-        return step.track(Work(finish)).get_future()
+        return step.track(Work(finish, report=step.report)).get_future()
 
     # Questions.
 

@@ -175,7 +175,7 @@ class Step:
             else:
                 self.report(error)
             return Work.done(finish(False))
-        return self.track(Work(lambda: finish(self._guarded(inner.wait))))
+        return self.track(Work(lambda: finish(self._guarded(inner.wait)), report=self.report))
 
     def _guarded(self, wait: Callable[[], object]) -> bool:
         error = self._replica.guarded(wait)

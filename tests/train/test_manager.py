@@ -177,6 +177,31 @@ def test_callbacks_run_in_order_may_change_type_and_are_done_after_wait(together
     assert together(2, body) == [([4.0, "4.0", ["4", ".", "0"]], ["4", ".", "0"], True)] * 2
 
 
+@pytest.mark.parametrize("attach", ["then", "add_done_callback"])
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_callback_that_raises_drops_the_step(alone, attach, ended):
+    def copy_back(future):
+        raise KeyError("no such gradient")
+
+    alone.start_quorum()
+    work = alone.allreduce(torch.ones(2))
+    if ended:
+        work.wait()
+    getattr(work.get_future().then(lambda f: f.value()), attach)(copy_back)
+    assert not alone.should_commit()
+    assert isinstance(alone.errored().original_exception, KeyError)
+    alone.start_quorum()
+    alone.allreduce(torch.ones(2)).get_future().then(lambda f: f.value())
+    assert alone.should_commit()
+
+
+def test_a_chained_future_raises_what_its_callback_raised(alone):
+    alone.start_quorum()
+    future = alone.allreduce(torch.ones(2)).get_future().then(lambda f: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        future.then(lambda f: f.wait()).wait()
+
+
 def test_impossible_reductions_are_errors_and_not_dropped_steps(alone):
     alone.start_quorum()
     with pytest.raises(ValueError, match="cannot hold an average"):
