@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from ftrt.coord.dealer import Dealer, await_greeting, wait_readable
 from ftrt.coord.messages import GetStatus, Kill, Message, Refusal
-from ftrt.coord.sockets import Dealer, await_greeting, wait_readable
 from ftrt.coord.status import Killed, Status, StatusReply
 from ftrt.errors import Refused
 

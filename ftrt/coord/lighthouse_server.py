@@ -21,7 +21,7 @@ from ftrt.coord.members import Member, Peer
 from ftrt.coord.messages import Die, FromReplica, GetStatus, Kill, Message, Refusal
 from ftrt.coord.monitored import allow_many_descriptors
 from ftrt.coord.observer import Observer
-from ftrt.coord.sockets import MANY_PEERS, Router
+from ftrt.coord.router import MANY_PEERS, Router
 from ftrt.coord.status import Killed, StatusReply
 from ftrt.errors import ConfigError
 

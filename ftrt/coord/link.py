@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 
 from ftrt import _net
+from ftrt.coord.dealer import Dealer, await_greeting, wait_readable
 from ftrt.coord.group import LIGHTHOUSE, RETURN_S, Group, Outgoing
 from ftrt.coord.members import Peer
 from ftrt.coord.messages import (
@@ -32,7 +33,7 @@ from ftrt.coord.messages import (
     Waiting,
 )
 from ftrt.coord.rank import Rank
-from ftrt.coord.sockets import Dealer, Router, await_greeting, wait_readable
+from ftrt.coord.router import Router
 
 logger = logging.getLogger("ftrt")
 
@@ -153,7 +154,7 @@ class Link:
             self._poller.poll(0.001 if soon else tick_at - now)
 
     def _watch_descriptors(self) -> None:
-        """The dealer has a new list each time it dials, though possibly of the same numbers."""
+        """The dealer has a new list each time it dials."""
         if self._dialed is not self._dealer.descriptors:
             for descriptor in self._dialed:
                 with contextlib.suppress(OSError):  # closed already

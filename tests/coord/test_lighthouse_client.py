@@ -3,6 +3,7 @@ import dataclasses
 import os
 import resource
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -163,6 +164,27 @@ def test_a_restarted_lighthouse_waits_for_the_quorum_and_reuses_no_id(bench):
     after = client.quorum("b", LONG)
     assert first.result() == after and names(after) == "ab"
     assert after.quorum_id > before.quorum_id
+
+
+def test_a_lighthouse_may_restart_at_another_address_under_its_name(bench, monkeypatch):
+    def getaddrinfo(host, *args, real=socket.getaddrinfo, **options):
+        if host == "lighthouse.test":
+            answers.append(host := record)
+            if record is None:
+                raise socket.gaierror("no such name")
+        return real(host, *args, **options)
+
+    record, answers = "127.0.0.1", []
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    port = bench.lighthouse(heartbeat_timeout_ms=1000).rpartition(":")[2]
+    client = LighthouseClient(f"lighthouse.test:{port}", LONG)
+    before = client.quorum("a", LONG)
+    record = None
+    bench.server.shutdown()
+    wait_until(lambda: None in answers)
+    bench.lighthouse(1, f"127.0.0.2:{port}")
+    record = "127.0.0.2"
+    assert client.quorum("a", LONG).quorum_id > before.quorum_id
 
 
 def test_a_steady_round_costs_the_same_bytes_however_many_take_part(bench):

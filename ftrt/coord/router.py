@@ -1,11 +1,11 @@
-"""ROUTER and DEALER sockets that report connections, deaths and whole messages.
+"""A server's socket, which reports connections, deaths and whole messages.
 
-Neither blocks nor has a thread: a driver calls `poll` when one of `descriptors` is readable, after
-sending (ZeroMQ's descriptors are edge-triggered, and a send can swallow the edge), and regularly.
+It has no thread and never blocks: a driver calls `poll` when one of `descriptors` is readable,
+after sending (ZeroMQ's descriptors are edge-triggered, and a send can swallow the edge), and
+regularly.
 """
 
 import contextlib
-import select
 import socket
 import time
 from collections.abc import Callable
@@ -19,8 +19,8 @@ from ftrt import _env, _net
 from ftrt.coord import traffic, wire
 from ftrt.coord.members import Peer
 from ftrt.coord.messages import Greeting, Message, Refusal
-from ftrt.coord.monitored import HANDSHAKE_FAILED, Monitored, curve_keys, make_room
-from ftrt.errors import ConfigError, Refused
+from ftrt.coord.monitored import Monitored, curve_keys
+from ftrt.errors import ConfigError
 
 MAX_BAD_MESSAGES = 16
 MAX_BURST = 20_000
@@ -32,8 +32,6 @@ BATCH = 4096
 MANY_PEERS = 64
 """From here on, a peer that has just had a message is spared the next sign of life."""
 SILENCE_CHECK_S = 0.05
-HANDSHAKE_TRIES = 3
-HANDSHAKE_PAUSE_S = 0.2
 
 # Plain ints: pyzmq's enums cost microseconds on every use.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -60,7 +58,7 @@ class _Connection:
 
 
 class Router:
-    """A server's socket. A peer that is silent for the heartbeat timeout is disconnected."""
+    """A peer that is silent for the heartbeat timeout is disconnected."""
 
     def __init__(
         self,
@@ -277,144 +275,3 @@ class Router:
             with contextlib.suppress(ConfigError), _net.listen(self.ip, self.port, ""):
                 return
             time.sleep(0.001)
-
-
-class Dealer:
-    """A client's socket. It reconnects by itself, and each connection starts with a greeting."""
-
-    def __init__(
-        self,
-        address: str,
-        option: str,
-        accepted: Any,
-        on_connect: Callable[[], None],
-        on_message: Callable[[Any], None],
-        on_disconnect: Callable[[bool], None],
-    ) -> None:
-        """`on_disconnect` is told whether the server fell silent, as opposed to closing."""
-        host, port = _net.split_address(address, option)
-        ip = _net.resolve(host, option)
-        if _net.is_wildcard(ip):
-            ip = _net.LOOPBACK if ip == "0.0.0.0" else "::1"
-        self.address = _net.join_address(host, port)
-        self._endpoint = f"tcp://{_net.join_address(ip, port)}"
-        self._decoder = wire.Decoder(accepted | Greeting | Refusal)
-        self._secret = _env.text("FTRT_SECRET")
-        self._on_connect, self._on_message = on_connect, on_message
-        self._on_disconnect = on_disconnect
-        self.connected = False
-        self.heartbeat_timeout_s = 5.0
-        self._heard_at = 0.0
-        self._failed_handshakes = 0
-        self._unreadable: str | None = None
-        self._redial_at: float | None = None
-        make_room()
-        self._link = self._dial()
-
-    @property
-    def descriptors(self) -> list[int]:
-        """They change when a connection is lost."""
-        return self._link.descriptors
-
-    @property
-    def refusal(self) -> str | None:
-        """Why the server cannot be talked to, once that is clear."""
-        if self._failed_handshakes >= HANDSHAKE_TRIES:
-            ours = "is not the one here" if self._secret else "is set there but not here"
-            return f"the handshake failed: its FTRT_SECRET {ours}, or it is not an ftrt server"
-        return self._unreadable
-
-    def _dial(self) -> Monitored:
-        link = Monitored(zmq.DEALER, wire.MAX_REPLY_BYTES)
-        dealer = link.socket
-        dealer.immediate = True  # or requests would queue up for a restarted server
-        dealer.probe_router = True
-        dealer.reconnect_ivl = 40
-        dealer.connect_timeout = 1000  # or the kernel's back-off outlasts a partition
-        dealer.handshake_ivl = 10_000
-        if self._secret is not None:
-            dealer.curve_serverkey = curve_keys(self._secret)[0]
-            dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
-        dealer.connect(self._endpoint)
-        return link
-
-    def send(self, message: Message) -> None:
-        """Dropped if there is no connection: the owner repeats what matters on the next one."""
-        frame = wire.encode(message)
-        if len(frame) > wire.MAX_REQUEST_BYTES:
-            raise ValueError(f"a message of {len(frame)} bytes is over {wire.MAX_REQUEST_BYTES}")
-        try:  # noqa: SIM105 (on the hot path)
-            self._link.socket.send(frame, _NOBLOCK)
-        except zmq.Again:
-            pass
-
-    def receive(self, now: float) -> None:
-        """The part of `poll` that is needed after a send."""
-        while self._link.readable():
-            frame = self._link.socket.recv()
-            self._heard_at = now
-            if frame:
-                self._deliver(frame)
-
-    def poll(self, now: float) -> None:
-        self.receive(now)
-        events = {event for event, _ in self._link.events()}
-        silent = now - self._heard_at > self.heartbeat_timeout_s
-        closed = zmq.EVENT_DISCONNECTED in events
-        if any(event & HANDSHAKE_FAILED for event in events):
-            self._failed_handshakes += 1
-            if self._redial_at is None:
-                hopeless = self._failed_handshakes >= HANDSHAKE_TRIES
-                self._redial_at = now + HANDSHAKE_PAUSE_S * hopeless
-        rejected = self._redial_at is not None and now >= self._redial_at
-        if rejected or (self.connected and (closed or silent)):
-            # A new socket: nothing of the old connection can arrive late, and ZeroMQ itself
-            # never tries again after a failed handshake.
-            self.receive(now)
-            self._link.close()
-            self._link, self._redial_at = self._dial(), None
-            if self.connected:
-                self.connected = False
-                self._on_disconnect(not closed)
-
-    def _deliver(self, frame: bytes) -> None:
-        try:
-            message = self._decoder.decode(frame)
-        except wire.Malformed as error:
-            self._unreadable = str(error)
-            return
-        if not isinstance(message, Greeting):
-            self._on_message(message)
-            return
-        if self.connected:
-            self._on_disconnect(False)
-        self.connected, self.heartbeat_timeout_s = True, message.heartbeat_timeout_s
-        self._failed_handshakes, self._unreadable, self._redial_at = 0, None, None
-        self._on_connect()
-
-    def close(self, linger_ms: int = 0) -> None:
-        self.connected = False
-        self._link.close(linger_ms)
-
-
-def wait_readable(descriptors: list[int], timeout_s: float) -> None:
-    poller = select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, select.POLLIN)
-    poller.poll(max(timeout_s, 0) * 1000)
-
-
-def await_greeting(dealer: Dealer, timeout_s: float, server: str, advice: str) -> None:
-    """Block until connected, before any driver polls `dealer`."""
-    deadline = time.monotonic() + timeout_s
-    while True:
-        dealer.poll(time.monotonic())
-        if dealer.connected:
-            return
-        if dealer.refusal is not None:
-            raise Refused(f"cannot talk to {server} at {dealer.address}: {dealer.refusal}")
-        if time.monotonic() >= deadline:
-            raise TimeoutError(
-                f"no answer from {server} at {dealer.address} in {timeout_s:g} s; {advice}"
-            )
-        wait_readable(dealer.descriptors, min(0.05, deadline - time.monotonic()))
