@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import zmq
-import zmq.backend
 
 from ftrt import _env, _net
 from ftrt.coord import wire
@@ -133,7 +132,6 @@ class Dealer:
     def poll(self, now: float) -> None:
         self.receive(now)
         events = {event for event, _ in self._link.events()}
-        silent = now - self._heard_at > self.heartbeat_timeout_s
         closed = zmq.EVENT_DISCONNECTED in events
         if any(event & HANDSHAKE_FAILED for event in events):
             self._failed_handshakes += 1
@@ -141,10 +139,12 @@ class Dealer:
                 hopeless = self._failed_handshakes >= HANDSHAKE_TRIES
                 self._redial_at = now + HANDSHAKE_PAUSE_S * hopeless
         rejected = self._redial_at is not None and now >= self._redial_at
-        if not self.connected:
+        if self.connected:
+            stale = closed or now - self._heard_at > self.heartbeat_timeout_s
+        else:
             self._name.refresh(now)
-        moved = self._name.endpoint != self._endpoint
-        if rejected or ((closed or silent) if self.connected else moved):
+            stale = self._name.endpoint != self._endpoint
+        if rejected or stale:
             # A new socket: nothing of the old connection can arrive late, and ZeroMQ itself
             # never tries again after a failed handshake.
             self.receive(now)

@@ -14,6 +14,8 @@ from ftrt.train.shares import Plan, Seat
 
 Key = tuple[list[int], int | None]
 """A batch's indices, and the seed to load it with."""
+SeedFor = Callable[..., int | None]
+"""`Plan.random_seed`, or one that gives None so that the generators are left alone."""
 _INDICES_AHEAD = 2048
 
 
@@ -54,8 +56,8 @@ class _Batches:
 
 
 class _Keys:
-    def __init__(self, plan: Plan, seeded: bool) -> None:
-        self._plan, self._seeded = plan, seeded
+    def __init__(self, plan: Plan, seed_for: SeedFor) -> None:
+        self._plan, self._seed_for = plan, seed_for
         self.steps, self.seat = range(0), Seat(0, 1, 0, 1)
 
     def __iter__(self) -> Iterator[Key]:
@@ -68,8 +70,7 @@ class _Keys:
         plan = self._plan
         for step in steps:
             for epoch, batch, _ in plan.share(step, seat):
-                seed = plan.random_seed("load", epoch, batch) if self._seeded else None
-                yield plan.indices(epoch, batch), seed
+                yield plan.indices(epoch, batch), self._seed_for("load", epoch, batch)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -82,7 +83,7 @@ class Fetcher:
         dataset: Any,
         plan: Plan,
         steps: int,
-        seeded: bool,
+        seed_for: SeedFor,
         options: dict[str, Any],
         telemetry: Telemetry,
     ) -> None:
@@ -94,7 +95,7 @@ class Fetcher:
             options.setdefault("persistent_workers", True)  # through changes of membership
         if options.get("generator") is None:  # or each restart would draw from the global one
             options["generator"] = torch.Generator().manual_seed(torch.initial_seed())
-        self._keys, self._steps = _Keys(plan, seeded), steps
+        self._keys, self._steps = _Keys(plan, seed_for), steps
         self._loader: DataLoader[Any] = DataLoader(
             batches,  # type: ignore[arg-type]
             batch_size=None,

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from ftrt.errors import ConfigError
 from ftrt.train.accumulate import Accumulation, Batch
-from ftrt.train.fetch import Fetcher, seed_generators
+from ftrt.train.fetch import Fetcher, SeedFor, seed_generators
 from ftrt.train.manager import Manager
 from ftrt.train.registry import StateMismatch
 from ftrt.train.settings import at_least
@@ -60,9 +60,10 @@ class ElasticLoader:
                 f"nothing to train on: the dataset has {plan.samples} samples{dropped}"
             )
         self._steps = plan.steps_per_epoch * at_least("epochs", _whole("epochs", epochs), 1)
-        self._seeded = seed_batches
+        self._seed_for: SeedFor = plan.random_seed if seed_batches else lambda *place: None
+        telemetry = manager._replica.telemetry
         self._fetcher = Fetcher(
-            dataset, plan, self._steps, seed_batches, dataloader_options, manager._replica.telemetry
+            dataset, plan, self._steps, self._seed_for, dataloader_options, telemetry
         )
         self._lifecycle = manager._lifecycle
         self._start = 0
@@ -169,9 +170,6 @@ class ElasticLoader:
         trained = share is not None and share._step.committed and share._taken == len(share)
         return self._start + bool(trained)
 
-    def _seed(self, purpose: str, *place: int) -> int | None:
-        return self._plan.random_seed(purpose, *place) if self._seeded else None
-
     def _check_share(self, event: str = "the step was to commit") -> None:
         share = self._share
         if share is None or share._step is not self._lifecycle.open_step:
@@ -230,8 +228,9 @@ class Share:
         self._loader, self._accumulation = loader, accumulation
         self._step, self._position, self._seat = step, position, seat
         self._batches = loader._plan.share(position, seat)
-        self._seeds = [loader._seed("train", epoch, number) for epoch, number, _ in self._batches]
-        self._before, self._after = (loader._seed(p, position) for p in ("before", "after"))
+        seed_for = loader._seed_for
+        self._seeds = [seed_for("train", epoch, number) for epoch, number, _ in self._batches]
+        self._before, self._after = seed_for("before", position), seed_for("after", position)
         self._taken = 0
         self._ended = False
         self._backwards = accumulation.backwards
