@@ -10,12 +10,16 @@ VARIABLE = "FTRT_MARKS"
 """Holds the path that the attempt's marks begin with. Only our launchers set it."""
 
 Mark = Literal[
-    "late", "committed", "left", "drained", "dismissed", "chosen", "passed_over", "stopping"
+    "late",  # it got `JobFinished`
+    "retired",  # it got `Retired`
+    "committed",  # it committed a step
+    "left",  # its script was done with training, with no error
+    "drained",  # it was asked to leave
+    "dismissed",  # it was an operator who asked
+    "chosen",  # after the last step, `participating_rank()` told it 0
+    "passed_over",  # or something else
+    "stopping",  # the launcher's, for a Manager that is made after its SIGTERM
 ]
-"""It got `JobFinished`; it committed a step; its script was done with training, with no error;
-it was asked to leave; it was an operator who asked; after the last step, `participating_rank()`
-told it 0, or something else. The last is the launcher's, for a Manager that is made after its
-SIGTERM."""
 
 
 def put(mark: Mark) -> None:

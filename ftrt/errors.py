@@ -31,3 +31,18 @@ class JobFinished(SystemExit, Exception):
         self.code = 0
         # Status 0 alone would tell our launchers that this replica finished the training.
         _marks.put("late")
+
+
+RETIRED_STATUS = 86
+
+
+class Retired(SystemExit, Exception):
+    """This replica has twice computed bad gradients from batches that were sound elsewhere.
+
+    Left uncaught it exits with `RETIRED_STATUS`, so that a scheduler can avoid its machine.
+    """
+
+    def __init__(self, message: str = "this replica is retired") -> None:
+        super().__init__(message)
+        self.code = RETIRED_STATUS
+        _marks.put("retired")  # for a script that catches this and exits in its own way
