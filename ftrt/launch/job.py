@@ -136,6 +136,7 @@ def supervise(
         _look(supervisor, address)
         for exit in sorted(exits, key=lambda exit: exit.code != 0):
             supervisor.exited(exit, time.time())
+        supervisor.expect_manager(time.time(), replicas.is_idle)
         if supervisor.is_over():
             for attempt in filter(replicas.is_idle, supervisor.running()):
                 replicas.cancel(attempt)

@@ -4,6 +4,7 @@ It is told of exits, of what the lighthouse sees and of the time, and does no I/
 `ftrt run` and `ftrt slurm` differ only in the `Replicas` that carry out its decisions.
 """
 
+import math
 import signal
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -18,11 +19,17 @@ from ftrt.launch.console import count
 FRUITLESS_RESTARTS = 3
 """Without `--max-restarts`: restarts in a row in which a replica gets the job no further."""
 LONGEST_BACK_OFF_S = 30.0
+MANAGER_PATIENCE_S = 120.0
+"""How long replicas may run, loading a model say, before the lack of a Manager is suspect."""
 _STEP_LAG = 2
 """How far the lighthouse's idea of the step may trail the replicas'."""
 _LEFT_EARLY = -_STEP_LAG - 1
 """The step of a finished replica that cannot vouch for the job's end."""
 _DRAINED_CODES = (0, DRAINED_STATUS, -signal.SIGTERM)
+_SEPARATE_COPIES = (
+    "each replica is a separate copy that shares nothing with the others: make a Manager, or use "
+    "a trainer from ftrt.integrations"
+)
 
 
 def back_off_s(tries: int) -> float:
@@ -160,6 +167,7 @@ class Supervisor:
         # In a job that is taken up, these may have left at any step while nobody watched.
         self._unwatched = set(self._in("running", "finished"))
         self._has_seen_job = self._has_seen_failure = False
+        self._manager_due_at: float | None = None
 
     def pardon(self) -> None:
         """The next failure is a rehearsal, and counts against no limit. For any thread."""
@@ -179,6 +187,19 @@ class Supervisor:
         ledger.record_step = max(ledger.record_step, seen.step)
         self._has_seen_job |= seen.alive > 0
 
+    def expect_manager(self, now: float, is_idle: Callable[[Attempt], bool]) -> None:
+        """Warn once if replicas have run for long, and none has reached the lighthouse."""
+        if self._has_seen_job or self.ledger.record_step or all(map(is_idle, self.running())):
+            return
+        if self._manager_due_at is None:
+            self._manager_due_at = now + MANAGER_PATIENCE_S
+        elif now >= self._manager_due_at:
+            self._manager_due_at = math.inf
+            self._say(
+                f"warning: no replica has made an ftrt.Manager in {MANAGER_PATIENCE_S:g} s. If the "
+                f"script is training by now, {_SEPARATE_COPIES}"
+            )
+
     def exited(self, exit: Exit, now: float) -> None:
         slot = self.ledger.slots[exit.replica]
         if exit.drained or exit.dismissed or (exit.is_bare and self.ledger.has_drained):
@@ -192,6 +213,9 @@ class Supervisor:
             slot.state, slot.step, slot.failure = "finished", self.ledger.step, ""
             slot.failure_after_leaving, slot.bare_exit = None, exit.is_bare
             slot.chosen = exit.chosen
+            all_bare = all(other.bare_exit for other in self.ledger.slots.values())
+            if all_bare and not (self._has_seen_job or self.ledger.record_step):
+                self._say(f"warning: no replica made an ftrt.Manager, so {_SEPARATE_COPIES}")
             self._doubt_unwatched()
 
     def stopped(self, exit: Exit) -> None:

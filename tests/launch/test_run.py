@@ -54,6 +54,7 @@ def test_ranks_get_torchruns_variables_their_gpus_and_their_arguments_untouched(
     assert "127.0.0.1" in run.lighthouse()
     (secret,) = set(column("FTRT_SECRET"))
     assert len(secret) >= 32 and secret not in run.stderr
+    assert run.stderr.count("warning: no replica made an ftrt.Manager") == 1
 
     other = ftrt("run", "--replicas", 2, path, env={"CUDA_VISIBLE_DEVICES": "0"}).ends_with(0)
     assert "2 ranks share 1 GPU" in other.stderr

@@ -12,7 +12,8 @@ class Job:
     def __init__(self, replicas, **options):
         self.now = 0.0
         self.ledger = Ledger("job", {index: Slot() for index in range(replicas)})
-        self.supervisor = Supervisor(self.ledger, lambda news: None, **options)
+        self.news = []
+        self.supervisor = Supervisor(self.ledger, self.news.append, **options)
         assert self.started() == list(range(replicas))
 
     def see(self, step, alive):
@@ -289,3 +290,26 @@ def test_a_stopped_job_goes_on_when_it_is_taken_up():
     job.supervisor.stopped(Exit(1, -9, "").with_marks(["committed"]))
     job.take_up(max_restarts=0)
     assert (job.status, job.started(), job.ledger.job) == (None, [0, 1], "job")
+
+
+@pytest.mark.parametrize("alive", [0, 1])
+def test_replicas_that_run_for_long_with_no_manager_are_warned_of_once(alive):
+    job = Job(2)
+    job.see(0, alive)
+    for now in (0, 1000):  # time in a queue does not count
+        job.supervisor.expect_manager(now, lambda attempt: True)
+    for now in (1000, 1119):
+        job.supervisor.expect_manager(now, lambda attempt: False)
+    assert job.news == []
+    for now in (1120, 5000):
+        job.supervisor.expect_manager(now, lambda attempt: False)
+    assert ["ftrt.Manager in 120 s" in line for line in job.news] == [True] * (1 - alive)
+
+
+@pytest.mark.parametrize("marks", [(), ("left",)])
+def test_a_job_that_ends_with_no_sign_of_a_manager_is_warned_of(marks):
+    job = Job(2)
+    job.exit(0, 0, *marks)
+    job.exit(1, 0)
+    assert job.status == 0
+    assert ["separate copy" in line for line in job.news] == ([] if marks else [True])
