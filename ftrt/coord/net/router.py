@@ -150,8 +150,8 @@ class Router:
                     self.send_encoded(peer, _ALIVE)
                 connection.sent_at_keepalive = connection.account.sent
         for count in range(BATCH):
-            if not count % 64 and self._growth.noticed(time.monotonic()):
-                self._audit()
+            if not count % 64 and (grown := self._growth.noticed(time.monotonic())):
+                self._audit(grown)
             # Asking first costs a system call a message; not asking, an exception a batch.
             if (count > 1 or self._link.readable()) and (sender := self._next_peer()):
                 self._read(sender)
@@ -238,7 +238,7 @@ class Router:
             connection.account.burst_size = size
         return not connection.muted
 
-    def _audit(self) -> None:
+    def _audit(self, grown: int) -> None:
         self._take_events()
         for descriptor in self._link.connections:
             if (owner := self._owners.get(descriptor)) is not None:
@@ -246,7 +246,7 @@ class Router:
             else:
                 account = self._strangers.setdefault(descriptor, traffic.Account(self._now))
             with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
-                if self._is_ours(tcp) and account.overdrawn(tcp, self._ping_s, self._now):
+                if self._is_ours(tcp) and account.overdrawn(tcp, self._ping_s, self._now, grown):
                     traffic.cut(tcp)
                     if owner is not None:
                         owner.muted = True
