@@ -165,9 +165,10 @@ def test_a_scripts_own_subprocesses_get_the_names_too(tmp_path):
         "print(sys.argv[1:], flush=True)\n"
         "subprocess.run([sys.executable, '-c', sibling.CODE], check=True)"
     )
-    command = [sys.executable, "-m", "ftrt.compat", script, "-x", "a b"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "['-x', 'a b']" in output and "ftrt.coord" in output
+    for words, folder in (([script], None), (["-m", "script"], tmp_path)):
+        command = [sys.executable, "-m", "ftrt.compat", *words, "-x", "a b"]
+        output = subprocess.check_output(command, text=True, cwd=folder)
+        assert "['-x', 'a b']" in output and "ftrt.coord" in output
 
 
 def test_future_helpers():
