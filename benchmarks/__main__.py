@@ -16,6 +16,7 @@ SECTIONS = {
     "round": "The cost of a round",
     "ddp_step": "A step, against plain DDP",
     "recovery": "Recovery from a kill",
+    "warm": "Warm restarts",
     "heal": "Healing",
     "soak": "Soak",
     "finetune": "Fine-tuning a real model through a kill",

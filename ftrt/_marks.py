@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Literal, get_args
 
+from ftrt import _imports
+
 VARIABLE = "FTRT_MARKS"
 """Holds the path that the attempt's marks begin with. Only our launchers set it."""
 
@@ -25,6 +27,8 @@ Mark = Literal[
 def put(mark: Mark) -> None:
     if stem := os.environ.get(VARIABLE):
         _touch_once(f"{stem}.{mark}")
+        if mark == "committed":
+            _imports.record_once()
 
 
 def prepare_sigterm(stem: Path) -> bool:

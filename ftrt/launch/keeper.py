@@ -3,7 +3,7 @@
 It is run by path with `python -I -S`, so it imports the standard library alone. Its argument is a
 socket to the launcher. In: the command and its environment, then one byte for each signal to pass
 on. Out: a line with the rank's pid, and a line with its exit code. The socket closes when the
-launcher dies, however it dies.
+launcher dies, however it dies. Under `--warm` a spare forks and calls `fork_rank` instead.
 """
 
 import contextlib
@@ -25,8 +25,6 @@ def prctl(option: int, value: int) -> None:
 
 
 def become(command: list[str], environment: dict[str, str]) -> NoReturn:
-    os.setsid()
-    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -63,20 +61,23 @@ def end_descendants(rank: int) -> None:
             os.wait()
 
 
-def main(channel: int) -> None:
+def fork_rank(channel: int) -> tuple[list[str], dict[str, str]]:
+    """Returns only in the rank's process, with its command and variables."""
+
     def report(number: int) -> None:
         with contextlib.suppress(OSError):
             os.write(channel, b"%d\n" % number)
 
-    os.set_inheritable(channel, False)
     with open(channel, "rb") as launcher:
         try:
             command, environment = marshal.load(launcher)
         except EOFError:
-            return
+            os._exit(0)
         prctl(PR_SET_CHILD_SUBREAPER, 1)
         if (rank := os.fork()) == 0:
-            become(command, environment)
+            os.setsid()
+            prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            return command, environment
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         report(rank)
@@ -89,4 +90,4 @@ def main(channel: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    become(*fork_rank(int(sys.argv[1])))

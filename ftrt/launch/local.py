@@ -9,10 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftrt import _grace, _marks, _net
+from ftrt import _grace, _imports, _marks, _net
 from ftrt.launch import console, devices
 from ftrt.launch.process import RankProcess
 from ftrt.launch.supervisor import Attempt, Exit
+from ftrt.launch.warm.spare import Spare
 
 OnOutput = Callable[[int, int, int, bytes], None]
 """Takes the replica, the rank, `console.STDOUT` or `console.STDERR`, and one line."""
@@ -37,6 +38,7 @@ class LocalReplicas:
         grace_s: float,
         wake: Callable[[], None],
         on_output: OnOutput | None = None,
+        warm: bool = False,
     ) -> None:
         self._command = command
         self._ranks = ranks
@@ -46,14 +48,13 @@ class LocalReplicas:
         self._on_output = on_output or self._label
         self._shares = devices.share_out(indices, ranks)
         self._running: dict[int, _Running] = {}
+        self._warm = warm
+        self._spares: dict[int, dict[int, Spare]] = {}
 
     def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
         holder, port = _reserve_port()
         running = self._running[attempt.replica] = _Running(attempt, [], holder)
-        shared = {"PYTHONUNBUFFERED": "1"} | os.environ | variables
-        # Under an outer torchrun this would send the ranks to a store that nobody hosts.
-        shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-        shared |= {
+        own = variables | {
             _marks.VARIABLE: str(attempt.stem(self._scratch)),
             _grace.VARIABLE: str(self._grace_s),
             "MASTER_ADDR": _net.LOOPBACK,
@@ -62,21 +63,52 @@ class LocalReplicas:
             "GROUP_WORLD_SIZE": "1",
         }
         for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"):
-            shared[name] = str(self._ranks)
+            own[name] = str(self._ranks)
         for rank, share in enumerate(self._shares[attempt.replica]):
-            output = functools.partial(self._on_output, attempt.replica, rank)
-            running.ranks.append(
-                RankProcess(
-                    self._command,
-                    shared | share | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-                    functools.partial(output, console.STDOUT),
-                    functools.partial(output, console.STDERR),
-                    self._wake,
-                )
-            )
-        return "pid " + ", ".join(str(process.pid) for process in running.ranks)
+            place = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+            running.ranks.append(self._start_rank(attempt.replica, rank, own | share | place))
+        pids = ", ".join(str(process.pid) for process in running.ranks)
+        return f"pid {pids}" + (", warm" if self._is_warm(attempt.replica) else "")
+
+    def _start_rank(self, replica: int, rank: int, variables: dict[str, str]) -> RankProcess:
+        output = functools.partial(self._on_output, replica, rank)
+        start = functools.partial(
+            RankProcess,
+            self._command,
+            on_stdout=functools.partial(output, console.STDOUT),
+            on_stderr=functools.partial(output, console.STDERR),
+            on_exit=self._wake,
+        )
+        environment = {"PYTHONUNBUFFERED": "1"} | os.environ | variables
+        # Under an outer torchrun this would send the ranks to a store that nobody hosts.
+        environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        environment.pop(_imports.VARIABLE, None)
+        if not self._warm:
+            return start(environment)
+        spares = self._spares.setdefault(replica, {})
+        if rank not in spares:
+            listing = self._scratch / f"imports_{replica}.{rank}"
+            spares[rank] = Spare(self._name(replica, rank), self._command, environment, listing)
+        if (spare := spares[rank]).is_ready:
+            try:
+                return start(variables, fork=spare.fork)
+            except OSError:
+                spare.close()
+        return start(environment | {_imports.VARIABLE: str(spare.listing)})
+
+    def _is_warm(self, replica: int) -> bool:
+        return self._warm and all(spare.is_ready for spare in self._spares[replica].values())
+
+    def _tend_spares(self) -> None:
+        for replica, spares in self._spares.items():
+            was_warm = self._is_warm(replica)
+            for spare in spares.values():
+                spare.tend()
+            if self._is_warm(replica) and not was_warm:
+                console.say(f"replica {replica} is ready for warm restarts")
 
     def poll(self, attempts: list[Attempt]) -> list[Exit]:
+        self._tend_spares()
         exits = []
         for attempt in attempts:
             ranks = self._running[attempt.replica].ranks
@@ -105,6 +137,9 @@ class LocalReplicas:
 
     def stop(self, number: int, hurry: Callable[[], bool]) -> list[Exit]:
         """Pass a signal on to every rank, and kill those that outlast the grace."""
+        while self._spares:
+            for spare in self._spares.popitem()[1].values():
+                spare.close()
         processes = [process for running in self._running.values() for process in running.ranks]
         for running in self._running.values():
             stem = running.attempt.stem(self._scratch)
@@ -125,8 +160,10 @@ class LocalReplicas:
         return exits
 
     def _label(self, replica: int, rank: int, descriptor: int, line: bytes) -> None:
-        label = f"[replica {replica} rank {rank}] " if self._ranks > 1 else f"[replica {replica}] "
-        console.write(descriptor, label.encode() + line)
+        console.write(descriptor, f"[{self._name(replica, rank)}] ".encode() + line)
+
+    def _name(self, replica: int, rank: int) -> str:
+        return f"replica {replica} rank {rank}" if self._ranks > 1 else f"replica {replica}"
 
 
 def _reserve_port() -> tuple[socket.socket, int]:

@@ -104,6 +104,7 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     )
     add_lighthouse(parser, "use this lighthouse and embed none")
     dashboard.add_argument(parser)
+    add("--warm", action="store_true", help="restart from an interpreter that has done the imports")
     add("--as-torchft", action="store_true", help="make the script's `import torchft` load ftrt")
     add("-m", "--module", action="store_true", help="SCRIPT is a module, as in `python -m`")
     add("--no-python", action="store_true", help="SCRIPT is a program of its own")
@@ -116,10 +117,11 @@ def script_command(args: argparse.Namespace, also_in: Path | None = None) -> lis
     if not words:
         raise ConfigError("name the training script after the flags")
     script, *arguments = words
-    if args.module + args.no_python + args.as_torchft > 1:
-        raise ConfigError("--module, --no-python and --as-torchft exclude each other")
+    if args.no_python and (args.module or args.as_torchft or args.warm):
+        raise ConfigError("--no-python excludes --module, --as-torchft and --warm")
+    python = [sys.executable, *(["-m", "ftrt.compat"] if args.as_torchft else [])]
     if args.module:
-        return [sys.executable, "-m", script, *arguments]
+        return [*python, "-m", script, *arguments]
     if args.no_python:
         if (program := shutil.which(script)) is None:
             raise ConfigError(f"no such program: {script!r}")
@@ -134,4 +136,4 @@ def script_command(args: argparse.Namespace, also_in: Path | None = None) -> lis
         raise ConfigError(f"cannot read the script {script!r}")
     if also_in is not None or script.startswith("-"):
         script = os.path.abspath(script)
-    return [sys.executable, *(["-m", "ftrt.compat"] if args.as_torchft else []), script, *arguments]
+    return [*python, script, *arguments]

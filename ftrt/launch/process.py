@@ -12,13 +12,11 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
-
-from ftrt.errors import ConfigError
 
 OnLine = Callable[[bytes], None]
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
+_FORK_TIMEOUT_S = 10.0
 _LONGEST_LINE_BYTES = 1 << 20
 # A carriage return ends a line too, so that progress bars show.
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
@@ -32,27 +30,35 @@ class RankProcess:
         on_stdout: OnLine,
         on_stderr: OnLine,
         on_exit: Callable[[], None],
+        fork: Callable[[list[int]], None] | None = None,
     ) -> None:
+        """With a spare's `fork`, `environment` is added to the spare's, and OSError is its end."""
         self._channel, theirs = socket.socketpair()
-        with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._pumps = [
-            _in_thread(_pump, self._keeper.stdout, on_stdout),
-            _in_thread(_pump, self._keeper.stderr, on_stderr),
-        ]
+        (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+        self._pumps = [_in_thread(_pump, stdout, on_stdout), _in_thread(_pump, stderr, on_stderr)]
         self._reports = self._channel.makefile("rb")
+        self._keeper = None
         try:
+            with theirs, open(their_stdout, "wb"), open(their_stderr, "wb"):
+                if fork:
+                    self._channel.settimeout(_FORK_TIMEOUT_S)
+                    fork([theirs.fileno(), their_stdout, their_stderr])
+                else:
+                    self._keeper = subprocess.Popen(
+                        [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
+                        stdin=subprocess.DEVNULL,
+                        stdout=their_stdout,
+                        stderr=their_stderr,
+                        pass_fds=[theirs.fileno()],
+                        start_new_session=True,
+                    )
             self._channel.sendall(marshal.dumps((command, environment)))
             self.pid = int(self._reports.readline())
-        except (OSError, ValueError):
-            raise ConfigError(f"cannot start a process with {sys.executable}") from None
+        except (OSError, ValueError) as error:
+            self._reports.close()
+            self._channel.close()
+            raise OSError(f"cannot start a process with {sys.executable}: {error}") from None
+        self._channel.settimeout(None)
         self.code: int | None = None
         """The exit status, or minus the signal, once it and all that it started have ended."""
         self.ended_at = 0.0
@@ -87,7 +93,8 @@ class RankProcess:
         self.ended_at = time.monotonic()
         self.code = code
         on_exit()
-        self._keeper.wait()
+        if self._keeper:
+            self._keeper.wait()
 
 
 def _in_thread(function: Callable[..., None], *args: object) -> threading.Thread:
@@ -96,10 +103,10 @@ def _in_thread(function: Callable[..., None], *args: object) -> threading.Thread
     return thread
 
 
-def _pump(pipe: IO[bytes], on_line: OnLine) -> None:
-    with pipe:
+def _pump(descriptor: int, on_line: OnLine) -> None:
+    with open(descriptor, "rb", buffering=0) as pipe:
         held = b""
-        while chunk := os.read(pipe.fileno(), 1 << 16):
+        while chunk := pipe.read(1 << 16):
             held += chunk
             end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
             for line in _LINE.findall(held, 0, end):

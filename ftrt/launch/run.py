@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
                 chaos.in_background(address, supervisor, args.chaos_mtbf_secs, args.chaos_seed)
             )
         code, last_line = run_here(
-            supervisor, command, address, total, args.nproc_per_replica, grace_s
+            supervisor, command, address, total, args.nproc_per_replica, grace_s, warm=args.warm
         )
     console.say(last_line)
     return code
@@ -105,12 +105,13 @@ def run_here(
     ranks: int = 1,
     grace_s: float = _grace.DEFAULT_S,
     on_output: OnOutput | None = None,
+    warm: bool = False,
 ) -> tuple[int, str]:
     """Run the job's replicas to the end, and leave no process. Gives the status and the reason."""
     with tempfile.TemporaryDirectory(prefix="ftrt-run-") as scratch, Signals() as signals:
         indices = list(supervisor.ledger.slots)
         replicas = LocalReplicas(
-            command, indices, ranks, Path(scratch), grace_s, signals.wake, on_output
+            command, indices, ranks, Path(scratch), grace_s, signals.wake, on_output, warm
         )
         try:
             verdict = job.supervise(supervisor, replicas, address, total, signals)

@@ -66,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
         return _cancel(file, name)
     command = options.script_command(args, also_in=workspace)
     job.check_variables()
+    if args.warm:
+        raise ConfigError("--warm is for `ftrt run` alone")
     outside = access.named_lighthouse(args.lighthouse)
     if outside and args.bind:
         raise ConfigError(f"--bind is for an embedded lighthouse, but this job uses {outside}")
