@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 
 __all__ = ["mirror_loggers", "setup_logger"]
 
-EventKind = Literal["quorum", "commit", "heal", "error"]
+EventKind = Literal["quorum", "commit", "heal", "error", "partition", "stall", "timeout"]
 Measurement = Literal[
     "round_seconds", "reduction_seconds", "reduction_bytes", "heal_seconds", "heal_bytes"
 ]
 
 _TOPICS = {"quorum": "quorums", "heal": "quorums", "commit": "commits", "error": "errors"}
+_TOPICS |= dict.fromkeys(["partition", "stall", "timeout"], "errors")
 _loggers = {kind: [logging.getLogger(f"ftrt_{topic}")] for kind, topic in _TOPICS.items()}
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -93,7 +94,9 @@ class Telemetry:
 
 
 def _level(kind: str) -> int:
-    return logging.ERROR if kind == "error" else logging.INFO
+    if kind == "error":
+        return logging.ERROR
+    return logging.WARNING if _TOPICS[kind] == "errors" else logging.INFO
 
 
 def _log(logger: logging.Logger, kind: str, fields: dict[str, object]) -> None:

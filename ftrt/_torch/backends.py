@@ -28,6 +28,11 @@ def gloo_device_count(backend: Any) -> int:
     return len(backend.options._devices)
 
 
+def timeout_of(backend: Any) -> timedelta | None:
+    """None for a back end that has no options, such as MPI's."""
+    return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
 def set_timeout(backend: Any, timeout: timedelta) -> None:
     backend._set_default_timeout(timeout)
 

@@ -15,6 +15,7 @@ MAX_RANKS = 16_384
 MAX_NAME_LENGTH = 1024
 MAX_CAUSE_LENGTH = 2000
 MAX_PARTS = 256
+MAX_PROBED = 32
 MAX_RESULT_LENGTH = 30_000
 
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
@@ -28,6 +29,7 @@ FaultKind = Literal["own", "export", "transfer", "timeout", "collective", "other
 doing, and only "others" certainly is not."""
 DrainCause = Literal["signal", "handler", "call", "operator"]
 """SIGTERM; SIGTERM that the script handles too; `manager.drain()`; `ftrt drain`."""
+RemarkKind = Literal["stall", "timeout"]
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -254,6 +256,28 @@ class Handover(Message, frozen=True):
 Notice = Abort | Waiting | Blame | Released | Finished | Refusal | Die | Drain | Handover
 
 
+# Finding out who can reach whom: between the lighthouse and rank 0's driver.
+
+
+class Probe(Message, frozen=True):
+    serial: Count
+    addresses: Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_PROBED)]
+
+
+class Probed(Message, frozen=True):
+    serial: Count
+    unreachable: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_PROBED)]
+    """Places in the probe's addresses."""
+
+
+# For operators: from any rank, through its manager server, into the lighthouse's events.
+
+
+class Remark(Message, frozen=True):
+    kind: RemarkKind
+    text: Cause
+
+
 # Work between steps: from rank 0, through its manager server, to the lighthouse and back.
 
 
@@ -353,9 +377,9 @@ class Dismiss(Message, frozen=True):
     replica_id: str
 
 
-FromReplica = Hello | Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit
-ToReplica = Answer | Notice | Deal | Outcome
+FromReplica = Hello | Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit | Probed | Remark
+ToReplica = Answer | Notice | Deal | Outcome | Probe
 FromRank = (
     Join | Ask | Withdraw | Fail | Heartbeat | Leave | Vote | Drain | CanLeave | Interlude | Quit
-)
+) | Remark
 ToRank = ToReplica | Verdict | LeaveAt

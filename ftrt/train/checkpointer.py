@@ -188,11 +188,12 @@ class Checkpointer(Participant):
         if (period := self._period()) == self._audited:
             return
         order = self._order()
+        writes = order[0] == runtime.key or self._stands_in(order.index(runtime.key))
         if step < self._every:
             self._audited = period
         elif len(order) == 1 or not runtime.request_audit():
             self._audited = period
-            if order[0] == runtime.key and self._is_due():
+            if writes and self._is_due():
                 self._writer.snapshot(Source(tag=self._rank.version.history))
                 self._writer.start()
         elif isinstance(self._rank.answer, Train) and self._rank.answer.unchecked:
@@ -201,10 +202,10 @@ class Checkpointer(Participant):
             self._writer.start()
         else:
             audit = self._audit = _Audit(self._rank.version, period)
-            if order[0] == runtime.key and self._is_due():
+            if writes and self._is_due():
                 self._writer.snapshot(Source(tag=audit.version.history))
                 self._writer.start(lambda: self._passes(audit))
-        if order[0] == runtime.key:
+        if writes:
             self._writer.reserve()
         else:
             self._writer.release()
@@ -262,6 +263,11 @@ class Checkpointer(Participant):
 
     def _watches(self) -> bool:
         return self._runtime.key in self._order()[:_WATCHERS]
+
+    def _stands_in(self, place: int) -> bool:
+        """The usual writer may train well and yet be unable to write, as on a bad mount."""
+        step = self._rank.version.step
+        return place < _WATCHERS and self._in_rank_0(lambda: self._overdue.calls_on(place, step))
 
     def _holder(self) -> Holder:
         step = self._rank.version.step if self._rank.roster else None

@@ -27,6 +27,7 @@ from ftrt.telemetry import Telemetry
 from ftrt.train.core.audit import AUDIT_EVERY
 from ftrt.train.core.client import Client
 from ftrt.train.core.connect import connect, job_name, replica_store
+from ftrt.train.core.inner_timeouts import InnerTimeouts
 from ftrt.train.core.machine import Event
 from ftrt.train.core.ranks import Ranks
 from ftrt.train.core.registry import Load, Registry, Save
@@ -141,6 +142,8 @@ class Manager:
             self.ftrt_runtime = StepRuntime(self._client, ranks, self._registry, audit_every)
             """Private to ftrt: its wrappers reach the step through this."""
             resources.callback(self.ftrt_runtime.close)
+            if world_size > 1:
+                self.ftrt_runtime.add(InnerTimeouts(settings, link))
             self._resources: ExitStack | None = resources.pop_all()
         atexit.register(self._at_exit)
         # A multiprocessing child runs these, and not atexit.

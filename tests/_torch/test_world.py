@@ -1,8 +1,10 @@
+from datetime import timedelta
+
 import pytest
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from ftrt._torch import world
+from ftrt._torch import backends, world
 
 
 def test_a_rank_table_answers_for_its_group():
@@ -28,3 +30,15 @@ def test_a_name_is_found_until_it_is_removed():
     world.remove_name(group, "named")
     with pytest.raises(RuntimeError):
         _resolve_process_group("named")
+
+
+def test_own_groups_are_found_and_their_timeouts_can_be_read_and_set():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.new_group(timeout=timedelta(seconds=7))
+        first, second = world.own_backends()
+        backends.set_timeout(first, timedelta(seconds=9))
+        assert [backends.timeout_of(backend).seconds for backend in (first, second)] == [9, 7]
+    finally:
+        dist.destroy_process_group()
+    assert world.own_backends() == []

@@ -28,6 +28,7 @@ PLAIN = {
     bool: st.booleans(),
     type(None): st.none(),
     m.FaultKind: st.sampled_from(get_args(m.FaultKind)),
+    m.RemarkKind: st.sampled_from(get_args(m.RemarkKind)),
     m.DrainCause: st.sampled_from(get_args(m.DrainCause)),
     m.Roster: st.lists(names, min_size=1, max_size=3)
     .map(tuple)

@@ -5,9 +5,13 @@ from ftrt.coord.machines.replica import LIGHTHOUSE, RETURN_S, Replica
 from ftrt.coord.messages import (
     Heartbeat,
     Join,
+    Probe,
+    Probed,
     Profile,
     Refusal,
+    Remark,
 )
+from tests.simulator.network import HEARTBEAT_TIMEOUT_S
 
 TIMEOUT_S = 4.0
 """Of a collective, and of a transfer that makes no progress."""
@@ -19,12 +23,16 @@ class Driver:
         shape = world.shape
         self.rank = Rank(Join(index, shape.ranks, replica.key, f"k{index}"), shape.init_sync)
         self.dead = self.frozen = self.cut = False
+        self.gil_held_until = None
+        """It is frozen until then, but its connections live."""
+        self._probes = []
         self.connection = None
         self._progress = 0
         self._leader_dead_at = None
         self.server, self._followers = None, {}
         if index == 0:
-            profile = Profile(replica.key, replica.name, replica.job, patience_s=TIMEOUT_S)
+            store = f"host{replica.slot}:1"
+            profile = Profile(replica.key, replica.name, replica.job, "", store, 0, TIMEOUT_S)
             self.server = Replica(profile, shape.ranks)
             self.rank.connected()
             self.pump()
@@ -43,11 +51,29 @@ class Driver:
             self.pump()
 
     def from_server(self, connection, message):
-        if self.server is not None:
+        if isinstance(message, Probe):
+            self._probes.append((message, self.world.now + HEARTBEAT_TIMEOUT_S))
+            self._answer_probes()
+        elif self.server is not None:
             self._route(self.server.from_lighthouse(message))
         else:
             self.rank.receive(message)
         self.pump()
+
+    def _answer_probes(self):
+        probes, self._probes = self._probes, []
+        for probe, due_at in probes:
+            targets = [self.world.replicas[int(address[4:-2])] for address in probe.addresses]
+            cut = [n for n, to in enumerate(targets) if to.is_silent or self.replica.is_silent]
+            if cut and self.world.now < due_at:
+                self._probes.append((probe, due_at))
+            elif self.connection is not None:
+                self.world.counts["probes that found a cut"] += bool(cut)
+                self.connection.up.send(Probed(probe.serial, tuple(cut)))
+
+    def release_gil(self):
+        self.frozen, self.gil_held_until = False, None
+        self.rank.outbox.append(Remark("stall", "a call held the GIL"))
 
     def server_lost(self, connection, silent):
         self.connection = None
@@ -83,6 +109,8 @@ class Driver:
 
     def tick(self):
         now = self.world.now
+        if self._probes:
+            self._answer_probes()
         if self.server is not None:
             self.server.from_rank(0, Heartbeat(progress=self._progress))
             self._route(self.server.tick(now))

@@ -11,6 +11,7 @@ from ftrt.coord.messages import (
     Interlude,
     Leave,
     LeaveAt,
+    Probe,
     Receive,
     Send,
     SitOut,
@@ -21,7 +22,7 @@ from tests.simulator.network import CLOSED, Pipe
 
 MOMENTS = (
     *(Hello, Ask, Train, SitOut, Export, Send, Receive, Vote, Abort),
-    *(Leave, LeaveAt, Handover, Interlude, Deal),
+    *(Leave, LeaveAt, Handover, Interlude, Deal, Probe),
 )
 """A schedule can hold its next fault back until one of these has just arrived."""
 
@@ -140,7 +141,13 @@ def second_job(world, pick):
 
 @on(processes, weight=3)
 def freeze(world, process):
+    process.frozen, process.gil_held_until = True, None
+
+
+@on(processes, weight=1)
+def hold_gil(world, process):
     process.frozen = True
+    process.gil_held_until = world.now + world.rng.choice((1, 3, 6))
 
 
 @on(processes)
@@ -158,9 +165,10 @@ def partition(world, leader):
     leader.cut = leader.replica.unreachable = True
 
 
-@on(leaders, weight=1)
+@on(leaders)
 def cut_data(world, leader):
     leader.replica.unreachable = True
+    leader.replica.answers_probes = world.rng.random() < 0.3
 
 
 @on(processes, weight=4)

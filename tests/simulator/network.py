@@ -71,7 +71,10 @@ class Connection:
     def tick(self, rng):
         client, server = self.client, self.server
         alive = self.up.open and self.down.open
-        if alive and not (self.severed or client.cut or client.frozen or server.frozen):
+        frozen = client.frozen or server.frozen
+        if frozen:
+            frozen = any(end.frozen and end.gil_held_until is None for end in (client, server))
+        if alive and not (self.severed or client.cut or frozen):
             self.silent_s = 0.0
             return
         self.silent_s += TICK_S

@@ -56,6 +56,58 @@ def test_a_stuck_thread_costs_one_timeout_and_not_the_sum_of_two(jobs):
         world.train(3, survivors, within_s=TIMEOUT_S + TICK_S + A_FEW_STEPS_S)
 
 
+def test_a_replica_that_is_cut_off_from_its_peers_costs_them_one_timeout_and_one_probe(jobs):
+    for place, world in zip([0, 1, 2] * 3, jobs(min_replicas=2), strict=False):
+        victim = world.replicas[place]
+        others = [replica for replica in world.replicas if replica is not victim]
+        victim.unreachable = True
+        world.train(3, others, within_s=TIMEOUT_S + HEARTBEAT_TIMEOUT_S + 2 * TICK_S)
+        dropped, until = world.counts["dropped steps"], world.now + 5
+        world.run_until(lambda w=world, until=until: w.now > until, 10, "time passes")
+        victim = world.start(place)  # on the same host
+        victim.unreachable = True
+        world.train(30, others, within_s=TIMEOUT_S - TICK_S)
+        assert world.counts["dropped steps"] == dropped
+        assert {e.replica for e in world.events if e.kind == "partition"} == {victim.name}
+        world.recover()
+        assert world.replicas[place] is victim
+
+
+def test_the_only_holder_stays_although_two_newcomers_cannot_reach_it(jobs):
+    for world in jobs():
+        for replica in world.replicas[:2]:
+            world.kill(replica)
+        holder = world.replicas[2]
+        world.train(3, [holder])
+        holder.unreachable = True
+        newcomers = world.start(0), world.start(1)
+        world.run_until(lambda w=world: "partition" in kinds(w), 3 * TIMEOUT_S, "a probe")
+        world.train(3, [holder], within_s=TIMEOUT_S)
+        world.recover()
+        assert tuple(world.replicas[:2]) == newcomers
+        assert "regress" not in kinds(world)
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_cut_that_no_probe_sees_is_found_by_leaving_each_replica_out_in_turn(jobs, place):
+    world = next(jobs(min_replicas=2))
+    victim = world.replicas[place]
+    victim.unreachable = victim.answers_probes = True
+    world.run_until(lambda: not victim.alive, 40 * TIMEOUT_S, "it gives up")
+    world.train(3, [replica for replica in world.replicas if replica is not victim])
+
+
+def test_a_rank_that_holds_the_gil_costs_no_step(jobs):
+    for world in jobs():
+        job = world.lighthouse.machine.job
+        job.settings, job.deadline = replace(job.settings, join_timeout_s=60.0), None
+        process = world.rng.choice(world.processes)
+        process.frozen, process.gil_held_until = True, world.now + HEARTBEAT_TIMEOUT_S + TICK_S
+        world.train(3)
+        assert world.counts["dropped steps"] == 0
+        assert kinds(world) == ["stall"]
+
+
 def test_a_dead_lighthouse_costs_nothing_and_its_successor_picks_the_job_up(jobs):
     for world in jobs():
         world.kill_lighthouse()

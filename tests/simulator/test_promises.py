@@ -80,6 +80,7 @@ def test_seeded_schedules_and_that_they_reach_everything():
         *("drains", "checkpoints of drains", "told to resume"),
         *("steps with no update", "late beginnings", "abandoned attempts"),
         *("shared evaluations", "onces by another", "onces passed", "failed interludes"),
+        *("probes that found a cut", "partition events", "stall events"),
     }
     assert not {name for name in wanted if reached[name] < 3}
 

@@ -43,7 +43,13 @@ class Replica:
         self.stop_at = math.inf
         self.unreachable = False
         """Cut off from the other replicas."""
+        self.answers_probes = False
+        """Only the network of its collectives and heals is cut."""
         self.ranks = [process_type(world, self, index) for index in range(world.shape.ranks)]
+
+    @property
+    def is_silent(self):
+        return self.unreachable and not self.answers_probes
 
     @property
     def alive(self):

@@ -42,6 +42,7 @@ class LighthouseProcess:
     def __init__(self, world, number):
         self.world, self.number = world, number
         self.dead = self.frozen = False
+        self.gil_held_until = None
         settings = LighthouseSettings(world.shape.min_replicas, JOIN_TIMEOUT_S, HEARTBEAT_TIMEOUT_S)
         self.machine = Lighthouse(settings, f"L{number}", world.now)
         self.witness = Witness(world, number)
@@ -177,6 +178,8 @@ class World:
         if not (self.lighthouse.dead or self.lighthouse.frozen):
             self.lighthouse.tick()
         for process in self.processes:
+            if process.gil_held_until is not None and self.now >= process.gil_held_until:
+                process.release_gil()
             if not process.frozen:
                 process.tick()
         for connection in self.connections:

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -121,7 +120,7 @@ class Channel:
     def _send(self, message: Message) -> None:
         if self._dealer.connected:
             self._dealer.send(message)
-            self._dealer.receive(time.monotonic())
+            self._dealer.receive()
 
     def _poll(self, now: float) -> tuple[list[int], float]:
         with self._lock:

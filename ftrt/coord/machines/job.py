@@ -16,7 +16,19 @@ FIRST_BACKOFF_S = 0.1
 LONGEST_BACKOFF_S = 2.0
 
 EventKind = Literal[
-    "join", "leave", "death", "quorum", "late", "failure", "heal", "audit", "regress", "finished"
+    "join",
+    "leave",
+    "death",
+    "quorum",
+    "late",
+    "failure",
+    "heal",
+    "audit",
+    "regress",
+    "finished",
+    "partition",
+    "stall",
+    "timeout",
 ]
 
 
@@ -63,6 +75,8 @@ class Job:
         """The round waits for them for as long as the heal makes progress."""
         self.aside: dict[Member, Interlude] = {}
         """Members in an interlude, for whom the round waits with no limit."""
+        self.links_in_doubt = False
+        """A failure that a broken link could explain has not been looked into yet."""
         self.progress_at = now
         self.settled_at = now + settings.reconnect_s
 
@@ -155,6 +169,7 @@ class Job:
     def strike(self, member: Member, blame: str | None) -> None:
         """Count a failure. From the second in a row, leave the member out for a while."""
         member.strikes += 1
+        self.links_in_doubt |= blame is not None
         if member.strikes > 1:
             pause = min(FIRST_BACKOFF_S * 2 ** min(member.strikes - 2, 16), LONGEST_BACKOFF_S)
             member.benched_until = self.now + pause

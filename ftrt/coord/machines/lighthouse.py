@@ -17,7 +17,9 @@ from ftrt.coord.messages import (
     Hello,
     Interlude,
     Leave,
+    Probed,
     Quit,
+    Remark,
     Roster,
     ToReplica,
     Withdraw,
@@ -57,6 +59,11 @@ class Lighthouse:
                     self._fail(member, message)
                 case Interlude() | Quit():
                     self._interludes.heard(member, message)
+                case Probed():
+                    self.rounds.reach.heard(member, message)
+                case Remark():
+                    text = f"{member.name}: {message.text}"
+                    self.job.record(message.kind, text, member.name, warning=True)
                 case Leave():
                     self._membership.leave(member, message)
         elif isinstance(message, Leave) and not message.drain:
@@ -75,6 +82,7 @@ class Lighthouse:
         self._advance(now)
         self._membership.expire_absent()
         self._give_up_stalled_heal()
+        self.rounds.reach.tick()
         self._decide()
         self._explain_wait()
         return self._flush()
@@ -141,7 +149,7 @@ class Lighthouse:
         job, fault = self.job, ask.fault
         if fault is None:
             if ask.intact:
-                member.strikes = 0
+                member.strikes = member.failed_attempts = 0
             if ask.heals > member.ask.heals:
                 self._stalls = 0
         elif fault.kind == "own":
@@ -217,8 +225,9 @@ class Lighthouse:
         job = self.job
         if not job.asking:
             return
-        waiting = self.rounds.waiting_for()
+        of_round = self.rounds.waiting_for()
         for member in sorted(job.asking, key=lambda member: member.order):
+            waiting = self.rounds.reach.waiting_of(member) or of_round
             due = waiting.starved or member.told or job.now - member.asked_at >= EXPLAIN_AFTER_S
             if due and member.told != waiting:
                 member.told = waiting

@@ -31,6 +31,8 @@ class Member:
     progress: int = 0
     strikes: int = 0
     """How many failures in a row were counted against it."""
+    failed_attempts: int = 0
+    """How many attempts in a row have failed with it in the quorum, and every member alive."""
     struck_for: Roster | None = None
     """The last failed heal counted against it. Donor and joiner both report one: count it once."""
     benched_until: float = 0.0
@@ -52,6 +54,10 @@ class Member:
         padded = "".join(part.zfill(20) if index % 2 else part for index, part in enumerate(parts))
         self.order = padded, self.profile.key
         """Sorts replica_2 before replica_10."""
+
+    @property
+    def host(self) -> str:
+        return self.profile.store_address.rpartition(":")[0]
 
     @property
     def key(self) -> str:

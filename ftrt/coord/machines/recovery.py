@@ -93,9 +93,16 @@ def culprit(quorum: TrainingQuorum, members: Sequence[Member]) -> Member | None:
         return next(member for member in members if member.key == reporter)
     if fault.kind != "timeout":
         return None
-    # The others waited for whoever came last. If all waited alike, suspect the newest.
+    # The others waited for whoever came last. If all waited alike, suspect the newest of those
+    # that were in every failed attempt, so that each is left out in turn.
     longest = max(member.ask.waited_s for member in members)
     return max(
         members,
-        key=lambda m: (m.ask.waited_s < longest / 2, m.ask.healed_step, m.strikes, m.order),
+        key=lambda member: (
+            member.ask.waited_s < longest / 2,
+            member.failed_attempts,
+            member.ask.healed_step,
+            member.strikes,
+            member.order,
+        ),
     )

@@ -30,6 +30,7 @@ from ftrt.coord.messages import (
     Receive,
     Refusal,
     Released,
+    Remark,
     Resume,
     Roster,
     Send,
@@ -131,6 +132,8 @@ class Replica:
                 self._drain.say(message)
             case Interlude() | Quit():
                 self._interlude = message
+                self._to_lighthouse(message)
+            case Remark():
                 self._to_lighthouse(message)
             case CanLeave():
                 self._drain.offered(rank, message.point)

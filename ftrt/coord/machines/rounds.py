@@ -4,6 +4,7 @@ from ftrt.coord.machines import recovery
 from ftrt.coord.machines.job import Job
 from ftrt.coord.machines.members import Member, TrainingQuorum, listed
 from ftrt.coord.machines.membership import Membership
+from ftrt.coord.machines.reach import Reach
 from ftrt.coord.messages import (
     Abort,
     Export,
@@ -22,6 +23,7 @@ class Rounds:
     def __init__(self, job: Job, membership: Membership) -> None:
         self._job = job
         self._membership = membership
+        self.reach = Reach(job)
 
     def start_clock(self, waited_s: float) -> None:
         job = self._job
@@ -63,6 +65,8 @@ class Rounds:
         if job.healing or self._missing():
             return
         self._assign_blame()
+        if self.reach.surveying():
+            return
         ready = self._ready()
         if self._shortage(ready) or self._resume(ready):
             return
@@ -115,7 +119,7 @@ class Rounds:
         ready = [member for member in job.asking if member.benched_until <= job.now]
         if any(member.ask.shrink_only and member in job.incumbents for member in ready):
             ready = [m for m in ready if m in job.incumbents or job.in_quorum(m)]
-        return sorted(ready, key=lambda member: member.order)
+        return self.reach.together(sorted(ready, key=lambda member: member.order))
 
     def _shortage(self, ready: list[Member]) -> Waiting | None:
         job = self._job
@@ -152,6 +156,8 @@ class Rounds:
             members = [m for m in job.among(quorum.roster.keys) if m in job.asking]
             if culprit := recovery.culprit(quorum, members):
                 job.strike(culprit, quorum.first_failure[1].cause)
+                for member in members:
+                    member.failed_attempts += 1
             quorum.first_failure = None
 
     def _audited(self, holders: list[Member]) -> list[Member]:

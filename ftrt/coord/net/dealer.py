@@ -17,6 +17,7 @@ import zmq
 from ftrt import _env, _net
 from ftrt.coord import wire
 from ftrt.coord.messages import Greeting, Message, Refusal
+from ftrt.coord.net import traffic
 from ftrt.coord.net.monitored import HANDSHAKE_FAILED, Monitored, curve_keys, make_room
 from ftrt.errors import ConfigError, Refused
 
@@ -66,8 +67,13 @@ class Dealer:
         on_connect: Callable[[], None],
         on_message: Callable[[Any], None],
         on_disconnect: Callable[[bool], None],
+        pings_count: bool = False,
     ) -> None:
-        """`on_disconnect` is told whether the server fell silent, as opposed to closing."""
+        """`on_disconnect` is told whether the server fell silent, as opposed to closing.
+
+        With `pings_count`, a server is alive while ZeroMQ's thread is, which needs no GIL.
+        """
+        self._pings_count = pings_count
         host, port = _net.split_address(address, option)
         self._name = _Name(host, port, option)
         self.address = _net.join_address(host, port)
@@ -130,16 +136,16 @@ class Dealer:
         except zmq.Again:
             pass
 
-    def receive(self, now: float) -> None:
+    def receive(self) -> None:
         """The part of `poll` that is needed after a send."""
         while self._link.readable():
             frame = self._link.socket.recv()
-            self._heard_at = now
+            self._heard_at = time.monotonic()  # `now` is old if another thread has held the GIL
             if frame:
                 self._deliver(frame)
 
     def poll(self, now: float) -> None:
-        self.receive(now)
+        self.receive()
         events = {event for event, _ in self._link.events()}
         closed = zmq.EVENT_DISCONNECTED in events
         if any(event & HANDSHAKE_FAILED for event in events):
@@ -149,20 +155,27 @@ class Dealer:
                 self._redial_at = now + HANDSHAKE_PAUSE_S * hopeless
         rejected = self._redial_at is not None and now >= self._redial_at
         if self.connected:
-            stale = closed or now - self._heard_at > self.heartbeat_timeout_s
+            stale = closed or self._is_silent(now)
         else:
             self._name.refresh(now)
             stale = self._name.endpoint != self._endpoint
         if rejected or stale:
             # A new socket: nothing of the old connection can arrive late, and ZeroMQ itself
             # never tries again after a failed handshake.
-            self.receive(now)
+            self.receive()
             # Made before the old one is closed, so that drivers see other descriptors.
             old, self._link, self._redial_at = self._link, self._dial(), None
             old.close()
             if self.connected:
                 self.connected = False
                 self._on_disconnect(not closed)
+
+    def _is_silent(self, now: float) -> bool:
+        if self._pings_count and now - self._heard_at > self.heartbeat_timeout_s:
+            for descriptor in self._link.connections:
+                with contextlib.suppress(OSError), traffic.borrowed(descriptor) as tcp:
+                    self._heard_at = time.monotonic() - traffic.silence_s(tcp)
+        return now - self._heard_at > self.heartbeat_timeout_s
 
     def _deliver(self, frame: bytes) -> None:
         try:

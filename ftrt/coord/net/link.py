@@ -12,10 +12,12 @@ import select
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from typing import Literal
 
 from ftrt import _net
-from ftrt.coord.machines.members import Peer
+from ftrt.coord.machines.members import Peer, first_few
 from ftrt.coord.machines.rank import Rank
 from ftrt.coord.machines.replica import LIGHTHOUSE, RETURN_S, Outgoing, Replica
 from ftrt.coord.messages import (
@@ -26,12 +28,17 @@ from ftrt.coord.messages import (
     FromRank,
     Heartbeat,
     Join,
+    Probe,
+    Probed,
     Profile,
     Refusal,
+    Remark,
+    RemarkKind,
     ToRank,
     ToReplica,
     Waiting,
 )
+from ftrt.coord.net import probe
 from ftrt.coord.net.dealer import Dealer, await_greeting, wait_readable
 from ftrt.coord.net.router import Router
 
@@ -50,6 +57,8 @@ class Link:
         self.rank = rank
         self.progress = 0
         """Raised by whichever thread moves a heal's bytes."""
+        self.news: deque[tuple[RemarkKind | Literal["partition"], str]] = deque(maxlen=64)
+        """For this rank's log and telemetry. The reader removes them."""
         self._dealer = dealer
         self._interval_s = heartbeat_interval_s
         self._changed = threading.Condition()
@@ -104,9 +113,15 @@ class Link:
             until = time.monotonic() + min(timeout_s, PROMPT_S)
             while self._muted and not self._closed and (now := time.monotonic()) < until:
                 wait_readable(self._dialed[:1], until - now)
-                self._dealer.receive(time.monotonic())
+                self._dealer.receive()
             self._mute(False)
             return bool(self._changed.wait_for(ready, timeout_s))
+
+    def remark(self, kind: RemarkKind, text: str) -> None:
+        """Tell the job's operators, here and at the lighthouse."""
+        with self as rank:
+            self.news.append((kind, text))
+            rank.outbox.append(Remark(kind, text))
 
     def obstacle(self) -> Waiting | None:
         """What a request that has no reply is waiting for."""
@@ -139,7 +154,7 @@ class Link:
                 self._deliver(Refusal(f"its background thread failed: {error!r}"))
 
     def _serve(self, watch: Callable[[], None]) -> None:
-        tick_at = 0.0
+        tick_at = time.monotonic()
         while True:
             with self._changed:
                 if self._closed:
@@ -148,6 +163,9 @@ class Link:
                     self._nudged = not os.read(self._wake[0], 1)
                 now = time.monotonic()
                 soon = self._poll(now)
+                if now - tick_at > self._dealer.heartbeat_timeout_s:
+                    stood = f"rank {self.rank.join.rank} ran no Python for {now - tick_at:.1f} s"
+                    self.remark("stall", f"{stood}: a call held the GIL, or it was suspended")
                 if now >= tick_at:
                     tick_at = now + min(self._interval_s, self._dealer.heartbeat_timeout_s / 4)
                     self._tick(now)
@@ -219,7 +237,7 @@ class LeaderLink(Link):
             LIGHTHOUSE_OPTION,
             ToReplica,
             lambda: self._route(self._replica.lighthouse_connected()),
-            lambda message: self._route(self._replica.from_lighthouse(message)),
+            self._from_lighthouse,
             lambda silent: self._route(self._replica.lighthouse_lost()),
         )
         super().__init__(rank, dealer, heartbeat_interval_s)
@@ -229,6 +247,7 @@ class LeaderLink(Link):
         self._ranks: dict[Peer, int] = {}
         self._heard_at: dict[int, float] = {}
         self._informed: set[int] = set()
+        self._unreachable: list[str] = []
         try:
             with self as own:
                 own.connected()
@@ -258,6 +277,24 @@ class LeaderLink(Link):
         for descriptor in self._router.descriptors:
             self._poller.register(descriptor, select.EPOLLIN)
         return _net.join_address(host, self._router.port)
+
+    def _from_lighthouse(self, message: ToReplica) -> None:
+        if not isinstance(message, Probe):
+            self._route(self._replica.from_lighthouse(message))
+            return
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            threading.Thread(target=self._probe, args=[message], daemon=True).start()
+
+    def _probe(self, order: Probe) -> None:
+        places = probe.unreachable(order.addresses, self._dealer.heartbeat_timeout_s)
+        found = [order.addresses[place] for place in places]
+        with self._changed:
+            if found and found != self._unreachable:
+                self.news.append(("partition", f"it cannot reach {first_few(found)}"))
+            self._unreachable = found
+            if not self._closed:
+                self._dealer.send(Probed(order.serial, places))
+                self._pump()
 
     def _route(self, outgoing: Outgoing) -> None:
         own: list[ToRank] = []
@@ -300,7 +337,7 @@ class LeaderLink(Link):
         self._dealer.poll(now)
         soon = self._router is not None and self._router.poll(now)
         if self._router is not None:
-            self._dealer.receive(now)
+            self._dealer.receive()
         return soon
 
     def _tick(self, now: float) -> None:
@@ -310,9 +347,8 @@ class LeaderLink(Link):
     def _pump(self) -> None:
         while self.rank.outbox:
             self._route(self._replica.from_rank(0, self.rank.outbox.pop(0)))
-        now = time.monotonic()
-        self._dealer.receive(now)
-        if self._router is not None and self._router.poll(now):
+        self._dealer.receive()
+        if self._router is not None and self._router.poll(time.monotonic()):
             self._nudge()
 
     def _close_sockets(self) -> None:
@@ -327,7 +363,15 @@ class FollowerLink(Link):
     def __init__(
         self, rank: Rank, address: str, heartbeat_interval_s: float, connect_timeout_s: float
     ) -> None:
-        dealer = Dealer(address, "rank 0's address", ToRank, self._found, self._deliver, self._lost)
+        dealer = Dealer(
+            address,
+            "rank 0's address",
+            ToRank,
+            self._found,
+            self._deliver,
+            self._lost,
+            pings_count=True,
+        )
         super().__init__(rank, dealer, heartbeat_interval_s)
         self._dead_at: float | None = None
         try:
@@ -376,4 +420,4 @@ class FollowerLink(Link):
             messages, self.rank.outbox = self.rank.outbox, []
             for message in messages:
                 self._dealer.send(message)
-            self._dealer.receive(time.monotonic())
+            self._dealer.receive()

@@ -24,7 +24,7 @@ from ftrt.coord.messages import (
 )
 from ftrt.coord.net.link import Link
 from ftrt.errors import JobFinished, describe
-from ftrt.telemetry import Telemetry
+from ftrt.telemetry import EventKind, Telemetry
 from ftrt.train.core.settings import Settings
 
 logger = logging.getLogger("ftrt")
@@ -202,6 +202,8 @@ class Client:
 
     def _watch(self) -> None:
         """In the background: time out what the training thread waits for, and abort on faults."""
+        while self.link.news:
+            self._tell(*self.link.news.popleft())
         if self.rank.fault is not None:
             self._interrupt()
         elif waits := list(self._blocked.values()):
@@ -209,6 +211,11 @@ class Client:
             waited_s = now - min(waits)
             if waited_s > self.settings.timeout_s or now > (self.deadline or math.inf):
                 self.fail("timeout", f"a collective timed out after {waited_s:.1f} s", waited_s)
+
+    def _tell(self, kind: EventKind, text: str) -> None:
+        logger.warning("%s: %s", self.name, text)
+        quorum = self.rank.roster.number if self.rank.roster else 0
+        self.telemetry.event(kind, quorum, self.rank.version.step, cause=text)
 
     def _interrupt(self) -> None:
         with self.turning:

@@ -1,7 +1,9 @@
 """Who writes, and the warning when nobody does."""
 
+import errno
 import os
 import shutil
+import time
 
 import ftrt
 from tests.support.processes import tell
@@ -33,6 +35,27 @@ def test_a_replica_that_keeps_crashing_is_never_the_writer(tmp_path, processes, 
             assert sick.hear() == "crashes"
         last = manager.current_step()
     assert steps_in(tmp_path) == [last - 2, last - 1, last]
+
+
+def writes_unless_sick(name, address, directory):
+    def broken(_):
+        raise OSError(errno.EIO, "a bad mount")
+
+    training = Training()
+    with ftrt.Manager(state=training.objects, lighthouse_addr=address, replica_id=name) as manager:
+        ftrt.Checkpointer(manager, directory, every=2)
+        if name != "c":
+            os.fsync = broken
+        while True:
+            training.run(manager, manager.current_step() + 1)
+            time.sleep(0.01)
+
+
+def test_others_write_when_the_first_replicas_cannot(tmp_path, processes, new_lighthouse):
+    address, directory = new_lighthouse(3), tmp_path / "run"
+    for name in "abc":
+        processes.start(writes_unless_sick, name, address, directory)
+    wait_until(lambda: len(steps_in(directory)) >= 3, what="three checkpoints")
 
 
 def test_a_warning_comes_when_checkpoints_stop_appearing(tmp_path, caplog):
