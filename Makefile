@@ -12,13 +12,16 @@ on_each_torch = failed=; for version in $(TORCH_VERSIONS); do \
 		&& "$$python" $(1) || failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "failed on torch$$failed"; exit 1; }
 
-.PHONY: demo test test-versions test-nccl lint wheel bench
+.PHONY: demo test simulate test-versions test-nccl lint wheel bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/ftrt demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+simulate: $(VENV)/.dev
+	$(BIN)/python -m tests.simulator --schedules 1000000 --jobs $$(nproc) $(ARGS)
 
 test-versions:
 	@$(call on_each_torch,-m pytest -n 2 --dist worksteal $(ARGS))

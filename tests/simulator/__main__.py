@@ -1,6 +1,7 @@
 """The long mode: python -m tests.simulator --schedules N --seed S, or --replay SEED."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ from tests.simulator.schedule import run_schedule
 def run_batch(seeds):
     totals, reached, failures = Counter(), Counter(), {}
     began = time.process_time()
+    gc.set_threshold(50_000)  # a world is one big cycle, which lives until its schedule ends
     for seed in seeds:
         try:
             counts = run_schedule(seed)

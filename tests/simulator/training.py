@@ -75,11 +75,13 @@ class Process(Driver):
         self._answer = self._update = self._forward_on = None
         self._collectives, self._sequence = None, 0
         self._offer, self._fetched = None, set()
-        self._until, self._deadline = None, math.inf
+        self.until, self.deadline = None, math.inf
+        """The training thread can move once the condition holds, or at the deadline."""
         self._thread = self._train()
 
     def pump(self):
-        super().pump()
+        if self.rank.outbox:
+            super().pump()
         if self.rank.fault is not None and isinstance(self.rank.answer, Train):
             self._abort_collectives()
 
@@ -95,14 +97,9 @@ class Process(Driver):
             self._abort_collectives()
         self.world.bury(self, silently)
 
-    def runnable(self, now):
-        if self.frozen or now < self.stuck_until:
-            return False
-        return self._until is None or self._until() or now >= self._deadline
-
     def move(self):
         try:
-            self._until = next(self._thread)
+            self.until = next(self._thread)
         except Exit as reason:
             self.world.log(f"{self} exits: {reason}")
             self.pump()
@@ -120,19 +117,27 @@ class Process(Driver):
         return True
 
     def _wait(self, until, timeout_s):
-        self._deadline = self.world.now + timeout_s
+        self.deadline = self.world.now + timeout_s
         yield until
-        self._deadline = math.inf
+        self.deadline = math.inf
 
     def _reply(self, field):
         """Wait for the rank's answer or verdict."""
         rank, starved_s = self.rank, 0.0
-        while getattr(rank, field) is None and rank.ended is None:
+
+        def answered():
+            return rank.answer or rank.ended
+
+        def decided():
+            return rank.verdict or rank.ended
+
+        replied = answered if field == "answer" else decided
+        while not replied():
             if self._strikes("impatience"):
                 self.world.counts["withdrawals"] += 1
                 rank.withdraw()
                 return
-            yield from self._wait(lambda: getattr(rank, field) or rank.ended, TICK_S)
+            yield from self._wait(replied, TICK_S)
             cut_off = self.index and self.connection is None
             starved = cut_off or (rank.waiting and rank.waiting.starved)
             starved_s = starved_s + TICK_S if starved else 0.0

@@ -166,7 +166,11 @@ class World:
         """Let one thing happen, if anything can."""
         now = self.now
         able = [pipe for pipe in self.pipes if pipe.queue and pipe.flows(now)]
-        able += [process for process in self.processes if process.runnable(now)]
+        for process in self.processes:  # the hottest loop of all, so with no method call
+            until = process.until
+            due = until is None or until() or now >= process.deadline
+            if due and not process.frozen and now >= process.stuck_until:
+                able.append(process)
         if able:
             self.moved = able[int(self.rng.random() * len(able))]
             self.moved.move()

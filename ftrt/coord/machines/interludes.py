@@ -77,6 +77,8 @@ class Interludes:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._boards: dict[int, _Board] = {}
+        self._at_rest = True
+        """Only finished tasks are left, so that a steady round need not look at them."""
 
     def heard(self, member: Member, report: Interlude | Quit) -> None:
         job = self._job
@@ -101,8 +103,9 @@ class Interludes:
 
     def settle(self) -> None:
         job = self._job
-        if not self._boards:
+        if not self._boards or (self._at_rest and job.members and not job.aside):
             return
+        self._at_rest = not job.aside
         present: dict[int, list[Member]] = {}
         for member, report in job.aside.items():
             present.setdefault(report.task.topic, []).append(member)
