@@ -60,6 +60,7 @@ def check_all() -> None:
     """At the start, since some are read only when a step needs them."""
     for name in ("FTRT_TIMEOUT_SEC", "FTRT_QUORUM_TIMEOUT_SEC", "FTRT_CONNECT_TIMEOUT_SEC"):
         seconds(name)
+    seconds("FTRT_HANG_AFTER_SEC")
     for name in ("FTRT_USE_BUCKETIZATION", "FTRT_USE_OTEL", "FTRT_TRIGGER_FR_ON_ABORT"):
         flag(name)
     integer("FTRT_QUORUM_RETRIES")

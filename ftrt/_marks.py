@@ -1,4 +1,4 @@
-"""What a replica tells its launcher beyond an exit status: empty files, one set per attempt."""
+"""What a replica tells its launcher beyond an exit status: small files, one set per attempt."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ VARIABLE = "FTRT_MARKS"
 Mark = Literal[
     "late",  # it got `JobFinished`
     "retired",  # it got `Retired`
+    "hung",  # it was ended for being stuck
     "committed",  # it committed a step
     "left",  # its script was done with training, with no error
     "drained",  # it was asked to leave
@@ -21,6 +22,10 @@ Mark = Literal[
     "chosen",  # after the last step, `participating_rank()` told it 0
     "passed_over",  # or something else
     "stopping",  # the launcher's, for a Manager that is made after its SIGTERM
+]
+Note = Literal[
+    "name",  # what the lighthouse calls it
+    "last_step",  # its step when its Manager shut down, unless the job had finished without it
 ]
 
 
@@ -31,9 +36,32 @@ def put(mark: Mark) -> None:
             _imports.record_once()
 
 
+def note(key: Note, text: str) -> None:
+    if stem := os.environ.get(VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(f"{stem}.{key}").write_bytes(os.fsencode(text))
+
+
+def noted(stem: Path, key: Note) -> str:
+    try:
+        return os.fsdecode(Path(f"{stem}.{key}").read_bytes())
+    except OSError:
+        return ""
+
+
+def put_for(stem: Path, mark: Mark) -> None:
+    """In a launcher."""
+    _touch_once(f"{stem}.{mark}")
+
+
+def has(stem: Path, mark: Mark) -> bool:
+    """Cheaper than `read`, but NFS may take a minute to show a new mark."""
+    return os.path.exists(f"{stem}.{mark}")
+
+
 def prepare_sigterm(stem: Path) -> bool:
     """In a launcher. False if the replica is draining: a second signal would cut that short."""
-    _touch_once(f"{stem}.stopping")
+    put_for(stem, "stopping")
     with contextlib.suppress(OSError):
         return "drained" not in read(stem)
     return True

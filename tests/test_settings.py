@@ -149,7 +149,7 @@ def both_spellings(*endings):
 ALSO_IN_LAUNCHERS = both_spellings(
     "TIMEOUT_SEC", "QUORUM_TIMEOUT_SEC", "CONNECT_TIMEOUT_SEC", "QUORUM_RETRIES", "MANAGER_PORT"
 ) + both_spellings("USE_OTEL", "USE_BUCKETIZATION", "TRIGGER_FR_ON_ABORT")
-ALSO_IN_LAUNCHERS.append("FTRT_GRACE_SEC")
+ALSO_IN_LAUNCHERS += ["FTRT_GRACE_SEC", "FTRT_HANG_AFTER_SEC"]
 
 
 @pytest.mark.parametrize(

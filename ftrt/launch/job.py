@@ -13,9 +13,11 @@ from ftrt.coord import LighthouseServer
 from ftrt.coord.messages import MAX_NAME_LENGTH
 from ftrt.coord.monitor.dashboard import Dashboard
 from ftrt.coord.net.admin import fetch_status
+from ftrt.coord.status import Status
 from ftrt.errors import ConfigError
 from ftrt.launch import access, console, sightings
 from ftrt.launch.signals import Signals
+from ftrt.launch.stragglers import Stragglers
 from ftrt.launch.supervisor import Attempt, Exit, Replicas, Supervisor
 
 _LOOK_TIMEOUT_S = 2.0
@@ -113,10 +115,13 @@ def stopped(supervisor: Supervisor, exits: list[Exit], address: str) -> tuple[in
     return supervisor.verdict() if all_done and supervisor.is_over() else None
 
 
-def _look(supervisor: Supervisor, address: str) -> None:
-    with contextlib.suppress(OSError):  # an outage does not stop the job
+def _look(supervisor: Supervisor, address: str) -> Status | None:
+    try:
         status = fetch_status(address, _LOOK_TIMEOUT_S)
-        supervisor.observe(sightings.of_job(status, supervisor.ledger.job))
+    except OSError:  # an outage does not stop the job
+        return None
+    supervisor.observe(sightings.of_job(status, supervisor.ledger.job))
+    return status
 
 
 def supervise(
@@ -129,12 +134,15 @@ def supervise(
 ) -> tuple[int, str] | None:
     """Run the job to its verdict, or to None if a signal comes first."""
     remind_at = None
+    stragglers = Stragglers(supervisor, replicas)
     saving = console.Trouble("the job goes on, but its record is out of date")
     while not signals.received:
         exits = replicas.poll(supervisor.running())
         # Look after polling, so that an exit is judged by what the lighthouse knew by then.
-        _look(supervisor, address)
+        status = _look(supervisor, address)
         for exit in sorted(exits, key=lambda exit: exit.code != 0):
+            supervisor.exited(exit, time.time())
+        for exit in stragglers.end(status):
             supervisor.exited(exit, time.time())
         supervisor.expect_manager(time.time(), replicas.is_idle)
         if supervisor.is_over():

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftrt import _grace, _imports, _marks, _net
+from ftrt import _hang, _imports, _marks, _net
 from ftrt.launch import console, devices
+from ftrt.launch.options import Care
 from ftrt.launch.process import RankProcess
 from ftrt.launch.supervisor import Attempt, Exit
 from ftrt.launch.warm.spare import Spare
@@ -35,28 +36,26 @@ class LocalReplicas:
         indices: list[int],
         ranks: int,
         scratch: Path,
-        grace_s: float,
+        care: Care,
         wake: Callable[[], None],
         on_output: OnOutput | None = None,
-        warm: bool = False,
     ) -> None:
         self._command = command
         self._ranks = ranks
-        self._scratch = scratch
-        self._grace_s = grace_s
+        self.folder = scratch
+        self.care = care
         self._wake = wake
         self._on_output = on_output or self._label
         self._shares = devices.share_out(indices, ranks)
         self._running: dict[int, _Running] = {}
-        self._warm = warm
         self._spares: dict[int, dict[int, Spare]] = {}
 
     def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
         holder, port = _reserve_port()
         running = self._running[attempt.replica] = _Running(attempt, [], holder)
         own = variables | {
-            _marks.VARIABLE: str(attempt.stem(self._scratch)),
-            _grace.VARIABLE: str(self._grace_s),
+            _marks.VARIABLE: str(attempt.stem(self.folder)),
+            **self.care.variables(),
             "MASTER_ADDR": _net.LOOPBACK,
             "MASTER_PORT": str(port),
             "GROUP_RANK": "0",
@@ -83,11 +82,11 @@ class LocalReplicas:
         # Under an outer torchrun this would send the ranks to a store that nobody hosts.
         environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         environment.pop(_imports.VARIABLE, None)
-        if not self._warm:
+        if not self.care.warm:
             return start(environment)
         spares = self._spares.setdefault(replica, {})
         if rank not in spares:
-            listing = self._scratch / f"imports_{replica}.{rank}"
+            listing = self.folder / f"imports_{replica}.{rank}"
             spares[rank] = Spare(self._name(replica, rank), self._command, environment, listing)
         if (spare := spares[rank]).is_ready:
             try:
@@ -97,7 +96,7 @@ class LocalReplicas:
         return start(environment | {_imports.VARIABLE: str(spare.listing)})
 
     def _is_warm(self, replica: int) -> bool:
-        return self._warm and all(spare.is_ready for spare in self._spares[replica].values())
+        return self.care.warm and all(spare.is_ready for spare in self._spares[replica].values())
 
     def _tend_spares(self) -> None:
         for replica, spares in self._spares.items():
@@ -119,13 +118,18 @@ class LocalReplicas:
             _, rank, code = min(failed, default=(0.0, 0, 0))
             how = console.describe_exit(code) + (f" in rank {rank}" if len(ranks) > 1 else "")
             self.cancel(attempt)
-            marks = _marks.read(attempt.stem(self._scratch))
+            marks = _marks.read(attempt.stem(self.folder))
             exits.append(Exit(attempt.replica, code, how).with_marks(marks))
         return exits
 
     def is_idle(self, attempt: Attempt) -> bool:
         frozen = any(process.is_frozen() for process in self._running[attempt.replica].ranks)
-        return frozen and "left" not in _marks.read(attempt.stem(self._scratch))
+        return frozen and "left" not in _marks.read(attempt.stem(self.folder))
+
+    def abort(self, attempt: Attempt) -> None:
+        for process in self._running[attempt.replica].ranks:
+            process.signal(_hang.SIGNAL)
+            process.signal(signal.SIGCONT)
 
     def cancel(self, attempt: Attempt) -> None:
         running = self._running.pop(attempt.replica)
@@ -142,13 +146,13 @@ class LocalReplicas:
                 spare.close()
         processes = [process for running in self._running.values() for process in running.ranks]
         for running in self._running.values():
-            stem = running.attempt.stem(self._scratch)
+            stem = running.attempt.stem(self.folder)
             needs_signal = number != signal.SIGTERM or _marks.prepare_sigterm(stem)
             for process in running.ranks:
                 if needs_signal:
                     process.signal(number)
                 process.signal(signal.SIGCONT)
-        deadline = time.monotonic() + self._grace_s
+        deadline = time.monotonic() + self.care.grace_s
         while any(p.code is None for p in processes) and time.monotonic() < deadline:
             if hurry():
                 break
@@ -156,7 +160,7 @@ class LocalReplicas:
         exits = self.poll([running.attempt for running in self._running.values()])
         for running in list(self._running.values()):
             self.cancel(running.attempt)
-            exits.append(Exit(running.attempt.replica, -signal.SIGKILL.value, "was killed"))
+            exits.append(Exit.killed(running.attempt.replica))
         return exits
 
     def _label(self, replica: int, rank: int, descriptor: int, line: bytes) -> None:

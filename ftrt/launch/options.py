@@ -7,9 +7,9 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from ftrt import _grace, _limits
+from ftrt import _grace, _hang, _limits
 from ftrt.coord.messages import MAX_REPLICAS
 from ftrt.errors import ConfigError
 
@@ -46,8 +46,23 @@ seconds = _limits.SECONDS.flag
 EmptyIsDefault = _limits.EmptyIsDefault
 
 
-def grace_s(args: argparse.Namespace) -> float:
-    return args.grace_secs or _grace.read() or _grace.DEFAULT_S
+class Care(NamedTuple):
+    """How a launcher treats its ranks."""
+
+    grace_s: float = _grace.DEFAULT_S
+    hang_after_s: float = _hang.DEFAULT_S
+    warm: bool = False
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "Care":
+        return cls(
+            args.grace_secs or _grace.read() or _grace.DEFAULT_S,
+            args.hang_after_secs or _hang.read() or _hang.DEFAULT_S,
+            args.warm,
+        )
+
+    def variables(self) -> dict[str, str]:
+        return {_grace.VARIABLE: str(self.grace_s), _hang.VARIABLE: str(self.hang_after_s)}
 
 
 def add_lighthouse(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -95,6 +110,13 @@ def add_job(parser: argparse.ArgumentParser) -> None:
         type=_grace.RULE.flag,
         metavar="S",
         help=f"from SIGTERM to SIGKILL (default: {_grace.VARIABLE}, or {_grace.DEFAULT_S:g})",
+    )
+    add(
+        "--hang-after-secs",
+        type=seconds,
+        metavar="S",
+        help="replace a replica that is stuck in one step for this long while the job goes on "
+        f"(default: {_hang.VARIABLE}, or {_hang.DEFAULT_S:g})",
     )
     add(
         "--bind",

@@ -6,7 +6,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from ftrt import _env, _grace, _net
+from ftrt import _env, _net
 from ftrt.coord.messages import MAX_REPLICAS
 from ftrt.errors import ConfigError
 from ftrt.launch import access, chaos, console, job, options
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     command = options.script_command(args)
     job.check_variables()
-    grace_s = options.grace_s(args)
+    care = options.Care.of(args)
     outside = access.named_lighthouse(args.lighthouse)
     indices = range(args.first_replica, args.first_replica + args.replicas)
     total = args.total_replicas or args.replicas
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
                 chaos.in_background(address, supervisor, args.chaos_mtbf_secs, args.chaos_seed)
             )
         code, last_line = run_here(
-            supervisor, command, address, total, args.nproc_per_replica, grace_s, warm=args.warm
+            supervisor, command, address, total, args.nproc_per_replica, care
         )
     console.say(last_line)
     return code
@@ -102,23 +102,22 @@ def run_here(
     command: list[str],
     address: str,
     total: int,
-    ranks: int = 1,
-    grace_s: float = _grace.DEFAULT_S,
+    ranks: int,
+    care: options.Care,
     on_output: OnOutput | None = None,
-    warm: bool = False,
 ) -> tuple[int, str]:
     """Run the job's replicas to the end, and leave no process. Gives the status and the reason."""
     with tempfile.TemporaryDirectory(prefix="ftrt-run-") as scratch, Signals() as signals:
         indices = list(supervisor.ledger.slots)
         replicas = LocalReplicas(
-            command, indices, ranks, Path(scratch), grace_s, signals.wake, on_output, warm
+            command, indices, ranks, Path(scratch), care, signals.wake, on_output
         )
         try:
             verdict = job.supervise(supervisor, replicas, address, total, signals)
         finally:
             number = signals.received[0] if signals.received else signal.SIGTERM
             if signals.received:
-                job.announce_stop(number, grace_s)
+                job.announce_stop(number, care.grace_s)
             exits = replicas.stop(number, signals.is_urgent)
     verdict = verdict or job.stopped(supervisor, exits, address)
     return verdict or (128 + number, f"stopped by {signal.Signals(number).name}")

@@ -14,7 +14,9 @@ import msgspec
 
 from ftrt._grace import DRAINED_STATUS
 from ftrt._marks import Mark
+from ftrt.errors import RETIRED_STATUS
 from ftrt.launch.console import count
+from ftrt.launch.options import Care
 
 FRUITLESS_RESTARTS = 3
 """Without `--max-restarts`: restarts in a row in which a replica gets the job no further."""
@@ -26,6 +28,7 @@ _STEP_LAG = 2
 _LEFT_EARLY = -_STEP_LAG - 1
 """The step of a finished replica that cannot vouch for the job's end."""
 _DRAINED_CODES = (0, DRAINED_STATUS, -signal.SIGTERM)
+_RETIRED = "was retired for computing bad gradients from sound batches"
 _SEPARATE_COPIES = (
     "each replica is a separate copy that shares nothing with the others: make a Manager, or use "
     "a trainer from ftrt.integrations"
@@ -56,8 +59,17 @@ class Exit(NamedTuple):
     dismissed: bool = False
     chosen: bool | None = None
     """None if its script did not choose a replica after the last step."""
+    retired: bool = False
+
+    @classmethod
+    def killed(cls, replica: int, how: str = "was killed") -> "Exit":
+        return cls(replica, -signal.SIGKILL.value, how)
 
     def with_marks(self, marks: Collection[Mark]) -> "Exit":
+        if "retired" in marks or self.code == RETIRED_STATUS:  # whatever its script did next
+            return Exit(self.replica, RETIRED_STATUS, _RETIRED, retired=True)
+        if "hung" in marks and self.code != 0:
+            return Exit.killed(self.replica, "hung")._replace(committed="committed" in marks)
         unfinished = "left" not in marks and "late" not in marks
         return self._replace(
             came_late="late" in marks,
@@ -95,6 +107,9 @@ class Sighting(NamedTuple):
 
 class Replicas(Protocol):
     poll_interval_s: float
+    care: Care
+    folder: Path
+    """Holds the attempts' marks."""
 
     def start(self, attempt: Attempt, variables: dict[str, str]) -> str:
         """Start it, and say in a few words where it runs."""
@@ -103,6 +118,9 @@ class Replicas(Protocol):
 
     def is_idle(self, attempt: Attempt) -> bool:
         """Whether it is queued, or frozen before it left, and so cannot learn of the end."""
+
+    def abort(self, attempt: Attempt) -> None:
+        """Have its ranks dump their stacks and die. `poll` then reports that as usual."""
 
     def cancel(self, attempt: Attempt) -> None: ...
 
@@ -155,6 +173,7 @@ class Supervisor:
         max_restarts: int | None = None,
         min_replicas: int = 1,
         elsewhere: int = 0,
+        can_change_machines: bool = False,
     ) -> None:
         """`elsewhere` counts the job's replicas that other launchers run."""
         self.ledger = ledger
@@ -162,6 +181,7 @@ class Supervisor:
         self._max_restarts = max_restarts
         self._min_replicas = min_replicas
         self._elsewhere = elsewhere
+        self._can_change_machines = can_change_machines
         self._seen = Sighting(ledger.step, alive=1, up_to_date=0, finished=False)
         self._pardons: list[None] = []
         # In a job that is taken up, these may have left at any step while nobody watched.
@@ -220,7 +240,7 @@ class Supervisor:
 
     def stopped(self, exit: Exit) -> None:
         """It ended after the launcher's own signal, so it starts again when the job is taken up."""
-        if exit.is_done:
+        if exit.is_done or exit.retired:
             self.exited(exit, 0.0)
         else:
             slot = self.ledger.slots[exit.replica]
@@ -235,6 +255,9 @@ class Supervisor:
         """Whether training has really ended: all have left, and one of the last with status 0."""
         emptied = self._has_dissolved() or (self.ledger.step > 0 and not self._seen.alive)
         return emptied and self._is_vouched_for()
+
+    def is_at_end(self, step: int) -> bool:
+        return step + _STEP_LAG >= self.ledger.step
 
     def due(self, now: float) -> list[Attempt]:
         """The attempts to start now, which count as running from here on."""
@@ -297,13 +320,10 @@ class Supervisor:
         """Whether the lighthouse calls the job finished, as it also does after `sys.exit(1)`."""
         return self._seen.finished or bool(self._in("late"))
 
-    def _is_at_end(self, step: int) -> bool:
-        return step + _STEP_LAG >= self.ledger.step
-
     def _is_vouched_for(self) -> bool:
         slots = (self.ledger.slots[index] for index in self._in("finished"))
         doubt = self.ledger.has_drained
-        return any(self._is_at_end(slot.step) and not (doubt and slot.bare_exit) for slot in slots)
+        return any(self.is_at_end(slot.step) and not (doubt and slot.bare_exit) for slot in slots)
 
     def _doubt_unwatched(self) -> None:
         if self._has_seen_failure:
@@ -316,7 +336,7 @@ class Supervisor:
 
     def _failure_after_end(self) -> Exit | None:
         failures = filter(None, (s.failure_after_leaving for s in self.ledger.slots.values()))
-        at_end = (exit for exit, step in failures if self._is_at_end(step))
+        at_end = (exit for exit, step in failures if self.is_at_end(step))
         return self.ledger.failure_after_end or next(at_end, None)
 
     def _drained(self, slot: Slot, exit: Exit, now: float) -> None:
@@ -360,12 +380,15 @@ class Supervisor:
         self._credit_progress(slot, exit)
         if exit.left and not exit.came_late:
             slot.failure_after_leaving = exit, self.ledger.step
-        if exit.code > 0 and self._has_dissolved():
+        if exit.code > 0 and self._has_dissolved() and not exit.retired:
             self.ledger.failure_after_end = exit
         news = f"replica {exit.replica} {exit.how}"
         if self.is_over():
             slot.state = "given up"
             self._say(f"{news} after training had ended")
+        elif exit.retired and not self._can_change_machines:
+            slot.state = "given up"
+            self._say(f"{news}; it is not restarted, since this machine may be faulty")
         elif self._pardons:
             slot.state, slot.due_at = "due", now
             self._pardons.pop()

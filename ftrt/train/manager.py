@@ -39,6 +39,7 @@ from ftrt.train.core.settings import (
     replica_name,
 )
 from ftrt.train.core.sigterm import sigterm
+from ftrt.train.core.watchdog import Watchdog
 from ftrt.train.pitfalls import pitfalls_of
 from ftrt.train.step import StepError
 
@@ -144,6 +145,7 @@ class Manager:
             resources.callback(self.ftrt_runtime.close)
             if world_size > 1:
                 self.ftrt_runtime.add(InnerTimeouts(settings, link))
+            resources.callback(Watchdog(client, self.ftrt_runtime.is_in_step).close)
             self._resources: ExitStack | None = resources.pop_all()
         atexit.register(self._at_exit)
         # A multiprocessing child runs these, and not atexit.

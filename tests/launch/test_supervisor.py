@@ -54,6 +54,21 @@ def test_restarts_back_off_and_stop_at_the_limit():
     assert (job.started(after=100), job.status) == ([], 137)
 
 
+@pytest.mark.parametrize("ending", [(86,), (0, "retired", "left"), (1, "retired")])
+def test_a_retired_replica_restarts_only_on_another_machine(ending):
+    job = Job(2)
+    job.see(5, 2)
+    job.exit(1, *ending)
+    assert job.started(after=100) == [] and "not restarted" in job.news[-1]
+    job.see_finished()
+    job.exit(0, 0, "left")
+    assert job.status == 0 and "replica 1 was retired" in job.supervisor.verdict()[1]
+
+    job = Job(2, can_change_machines=True)
+    job.exit(1, *ending)
+    assert job.started() == [1]
+
+
 def test_by_default_only_restarts_without_progress_are_limited():
     job = Job(2)
     for step in range(1, 50):

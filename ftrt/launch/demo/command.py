@@ -87,7 +87,9 @@ def _train(plan: Plan, story: "_Story", address: str) -> int:
         min_replicas=plan.replicas,  # the demo ends only with all, so it fails if one is given up
     )
     command = [sys.executable, "-m", "ftrt.launch.demo.replica", msgspec.json.encode(plan).decode()]
-    code, last_line = run_here(supervisor, command, address, plan.replicas, on_output=story.hear)
+    code, last_line = run_here(
+        supervisor, command, address, plan.replicas, 1, options.Care(), story.hear
+    )
     if code or any(slot.state != "finished" for slot in supervisor.ledger.slots.values()):
         console.say(last_line)
         return code or 1

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ftrt import _grace, _marks, _net
+from ftrt import _hang, _marks, _net
 from ftrt.errors import ConfigError
 from ftrt.launch import console
+from ftrt.launch.options import Care
 from ftrt.launch.supervisor import Attempt, Exit, back_off_s
 
 _PASSED_ON = re.compile(r"(FTRT|TORCHFT|NCCL|GLOO)_\w*", re.ASCII)
@@ -132,7 +133,7 @@ class SlurmReplicas:
     sbatch_options: list[str]
     has_secret: bool
     poll_interval_s: float
-    grace_s: float
+    care: Care
 
     def __post_init__(self) -> None:
         self._jobs: dict[Attempt, SlurmJob] = {}
@@ -149,7 +150,7 @@ class SlurmReplicas:
             f"--nodes={self.nodes}",
             f"--ntasks-per-node={self.ranks_per_node}",
             *([f"--gpus-per-node={self.gpus_per_node}"] if self.gpus_per_node else []),
-            f"--signal=TERM@{math.ceil(self.grace_s)}",  # so long before the time limit
+            f"--signal=TERM@{math.ceil(self.care.grace_s)}",  # so long before the time limit
             f"--chdir={self.workspace}",
             f"--output={log}.%j.log",
             *self.sbatch_options,
@@ -164,7 +165,7 @@ class SlurmReplicas:
         }
         exported |= variables | {
             _marks.VARIABLE: str(attempt.stem(self.folder)),
-            _grace.VARIABLE: str(self.grace_s),
+            **self.care.variables(),
             "PYTHONUNBUFFERED": "1",
             "WORLD_SIZE": str(self.nodes * self.ranks_per_node),
             "LOCAL_WORLD_SIZE": str(self.ranks_per_node),
@@ -227,6 +228,11 @@ class SlurmReplicas:
                 return "left" not in _marks.read(attempt.stem(self.folder))
         return attempt in self._refused
 
+    def abort(self, attempt: Attempt) -> None:
+        if job := self._jobs.get(attempt):
+            with contextlib.suppress(SlurmError):
+                call("scancel", f"--signal={_hang.SIGNAL}", job.id)
+
     def cancel(self, attempt: Attempt) -> None:
         if self._refused.pop(attempt, None):
             return
@@ -237,7 +243,7 @@ class SlurmReplicas:
 
     def stop(self, attempts: list[Attempt], hurry: Callable[[], bool]) -> list[Exit]:
         """Have the running replicas drain, and end all that outlast the grace."""
-        deadline = time.monotonic() + self.grace_s
+        deadline = time.monotonic() + self.care.grace_s
         self._refused.clear()
         self._jobs = jobs_of(self.tag)
         if others := [job for job in self._ids() if job not in self._ids("RUNNING")]:

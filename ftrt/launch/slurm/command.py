@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         sbatch_options=sbatch_options,
         has_secret=not outside or bool(_env.text("FTRT_SECRET")),
         poll_interval_s=args.poll_secs,
-        grace_s=options.grace_s(args),
+        care=options.Care.of(args),
     )
     if args.dry_run:
         supervisor = Supervisor(record.ledger, console.say)
@@ -198,7 +198,7 @@ def _watch(
             _clear_away(file, record)
             raise
         if verdict is None and signals.received[0] == signal.SIGTERM:
-            job.announce_stop(signal.SIGTERM, replicas.grace_s)
+            job.announce_stop(signal.SIGTERM, replicas.care.grace_s)
             exits = replicas.stop(supervisor.running(), signals.is_urgent)
             if (verdict := job.stopped(supervisor, exits, address)) is None:
                 file.save(record)

@@ -267,6 +267,10 @@ class StepRuntime(Runtime):
     def drained(self) -> bool:
         return self._state.phase is Phase.DRAINED
 
+    def is_in_step(self) -> bool:
+        """For any thread."""
+        return self._state.phase in (machine.OPEN | machine.BUSY) - {Phase.PAST_END}
+
     def finish(self, succeeded: bool) -> None:
         """The script is exiting. `succeeded`: with status 0, which alone can end the job."""
         if self.drained:
