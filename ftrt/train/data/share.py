@@ -48,6 +48,8 @@ class Share:
         """Some batch went by without a backward pass."""
         self.weight = 0.0
         """The latest batch's part of the step's samples; 0 for a repeat that pads the share."""
+        self.index = 0
+        """The latest batch's place among the step's batches, from 0."""
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -70,6 +72,7 @@ class Share:
             self._end()
             raise StopIteration
         self.weight = self._batches[place].weight
+        self.index = self._batches[place].batch % self._fetcher.plan.batches_per_step
         batch = self._fetcher.fetch(self._position, self._seat, place, place + 1 == len(self))
         self._taken, self._backwards = place + 1, backwards
         self._tally.counts.append(round(self.weight * self._tally.samples))

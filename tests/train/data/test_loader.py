@@ -344,3 +344,18 @@ def test_loading_in_the_training_process_shows_in_the_profiler(connect):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         script.run()
     assert [event.name for event in profile.events()].count("ftrt::load") == len(DATA.split(2))
+
+
+def test_a_batch_knows_its_place_in_the_step_whichever_replica_has_it():
+    def replica(index, connect):
+        script, seen = Script(connect), []
+        for share in script.loader:
+            script.optimizer.zero_grad()
+            for x in share:
+                assert x[0].equal(DATA[6 * script.manager.current_step() + 2 * share.index])
+                seen.append(share.index)
+                script.backward(x)
+            script.optimizer.step()
+        return seen
+
+    assert together(2, replica) == [[0, 2] * 4, [1] * 4]
