@@ -1,6 +1,7 @@
 """Export through OpenTelemetry. Imported only when `FTRT_USE_OTEL` is on: the SDK loads slowly."""
 
 import atexit
+import functools
 import importlib
 import json
 import logging
@@ -50,32 +51,39 @@ _Severity = _module("~logs").SeverityNumber
 _SEVERITIES = [getattr(_Severity, n) for n in ("TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL")]
 
 
-def _exporter_names(signal: str) -> set[str]:
-    def parse(value: str) -> set[str]:
-        names = {name.strip().lower() for name in value.split(",")} - {""}
-        if not names <= {"otlp", "console", "none"}:
-            raise ValueError
-        return names
+def _choices(variable: str, supported: tuple[str, ...]) -> list[str]:
+    """These are often set for a whole machine, so the specification says to warn and go on."""
+    names = [name.strip() for name in (_env.text(variable) or "").lower().split(",")]
+    if ignored := [name for name in names if name and name not in supported]:
+        _warn_once(f"{variable}: ignoring {ignored}: ftrt supports {', '.join(supported)}")
+    return [name for name in names if name in supported]
 
-    return _env.read(f"OTEL_{signal}_EXPORTER", parse, "otlp, console or none") or {"otlp"}
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logger.warning("%s", text)
+
+
+def _exporter_names(signal: str) -> list[str]:
+    if _choices("OTEL_SDK_DISABLED", ("true", "false")) == ["true"]:
+        return []
+    return _choices(f"OTEL_{signal}_EXPORTER", ("otlp", "console", "none")) or ["otlp"]
 
 
 def _otlp_exporter(signal: str, module: str, name: str) -> Any:
-    def parse(value: str) -> str:
-        return {"http/protobuf": "http", "grpc": "grpc"}[value.lower()]
-
-    protocol = (
-        _env.read(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", parse, "http/protobuf or grpc")
-        or _env.read("OTEL_EXPORTER_OTLP_PROTOCOL", parse, "http/protobuf or grpc")
-        or "http"
-    )
+    """None if there can be none."""
+    for variable in (f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        if chosen := _choices(variable, ("http/protobuf", "grpc")):
+            break
+    protocol = "grpc" if chosen == ["grpc"] else "http"
     try:
         exporter_type = getattr(_module(f"exporter.otlp.proto.{protocol}.{module}"), name)
     except ImportError:
-        raise ConfigError(
-            f"OTEL_EXPORTER_OTLP_PROTOCOL needs `pip install "
+        _warn_once(
+            f"{variable}: nothing is sent until you `pip install "
             f"opentelemetry-exporter-otlp-proto-{protocol}`"
-        ) from None
+        )
+        return None
     return exporter_type()
 
 
@@ -174,17 +182,18 @@ class Pipeline:
         logs, metrics = _exporter_names("LOGS"), _exporter_names("METRICS")
         export = _module("sdk.~logs.export")
         log_exporters, metric_exporters = [], []
-        if "otlp" in metrics:
-            exporter = _otlp_exporter("METRICS", "metric_exporter", "OTLPMetricExporter")
+        if "otlp" in metrics and (
+            exporter := _otlp_exporter("METRICS", "metric_exporter", "OTLPMetricExporter")
+        ):
             metric_exporters.append(self._collector.watch(exporter))
         if "console" in metrics:
             metric_exporters.append(ConsoleMetricExporter(out=sys.stdout))
-        if "otlp" in logs:
-            exporter = _otlp_exporter("LOGS", "~log_exporter", "OTLPLogExporter")
+        if "otlp" in logs and (
+            exporter := _otlp_exporter("LOGS", "~log_exporter", "OTLPLogExporter")
+        ):
             log_exporters.append(self._collector.watch(exporter))
-            if not _env.flag("OTEL_SDK_DISABLED"):
-                # An empty request: by the end we know whether anyone is there to wait for.
-                threading.Thread(target=exporter.export, args=([],), daemon=True).start()
+            # An empty request: by the end we know whether anyone is there to wait for.
+            threading.Thread(target=exporter.export, args=([],), daemon=True).start()
         if "console" in logs:
             log_exporters.append(export.ConsoleLogRecordExporter(out=sys.stdout))
         self._processors = [export.BatchLogRecordProcessor(e) for e in log_exporters]
@@ -262,14 +271,21 @@ _lock = threading.Lock()
 _pipeline: Pipeline | None = None
 
 
-def acquire(names: Iterable[str]) -> Pipeline:
+def acquire(names: Iterable[str]) -> Pipeline | None:
     """The process's pipeline, ready for the loggers of those names. `release` it when done."""
     global _pipeline
     with _lock:
-        if _pipeline is None or _pipeline.pid != os.getpid():
-            _pipeline = Pipeline()
-        for name in names:
-            _pipeline.prepare(name)
+        try:
+            if _pipeline is None or _pipeline.pid != os.getpid():
+                _pipeline = Pipeline()
+            for name in names:
+                _pipeline.prepare(name)
+        except ConfigError:
+            raise
+        except Exception as error:  # the SDK raises for some values that it does not know
+            named = ", ".join(sorted(name for name in os.environ if name.startswith("OTEL_")))
+            _warn_once(f"no telemetry is sent, and training goes on: {error}. Check {named}")
+            return None
         _pipeline.users += 1
         return _pipeline
 
@@ -283,7 +299,8 @@ class Handler(logging.Handler):
         self._pipeline = acquire([logger_name])
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.startswith("opentelemetry"):  # exporting them would log more of them
+        # Exporting OpenTelemetry's own records would log more of them.
+        if self._pipeline is None or record.name.startswith("opentelemetry"):
             return
         try:
             fields = {k: v for k, v in vars(record).items() if k not in _RECORD_FIELDS}

@@ -201,8 +201,6 @@ def test_nothing_loads_while_it_is_off_and_nothing_is_lost_at_exit(collector, mo
     ("variable", "value"),
     [
         ("FTRT_USE_OTEL", "maybe"),
-        ("OTEL_METRICS_EXPORTER", "carrier pigeon"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "smoke"),
         ("FTRT_OTEL_RESOURCE_ATTRIBUTES_JSON", "missing.json"),
         ("FTRT_OTEL_RESOURCE_ATTRIBUTES_JSON", __file__),
     ],
@@ -212,6 +210,30 @@ def test_a_bad_setting_is_named(collector, monkeypatch, variable, value):
         monkeypatch.setenv(name, setting)
     with pytest.raises(ConfigError, match=variable):
         Telemetry("job", "replica", 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warned", "sent"),
+    [
+        ("OTEL_METRICS_EXPORTER=prometheus", True, True),
+        ("OTEL_LOGS_EXPORTER=OTLP,zipkin", True, True),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL=http/json", True, True),
+        ("OTEL_SDK_DISABLED=maybe", True, True),
+        ("OTEL_SDK_DISABLED=true OTEL_EXPORTER_OTLP_PROTOCOL=grpc", False, False),
+        ("OTEL_METRICS_EXEMPLAR_FILTER=sometimes", True, None),  # the SDK's release decides
+    ],
+)
+def test_a_standard_variable_never_stops_the_job(
+    collector, monkeypatch, caplog, settings, warned, sent
+):
+    given = dict(setting.split("=") for setting in settings.split())
+    for name, value in (collector.env | given).items():
+        monkeypatch.setenv(name, value)
+    telemetry = Telemetry("job", "replica", 0)
+    telemetry.event("commit", 1, 2)
+    telemetry.close()
+    assert any(name in caplog.text for name in given) == warned
+    assert sent in (None, bool(collector.records))
 
 
 def _listen():
