@@ -1,9 +1,13 @@
 """Addresses, and listening only where the job needs it."""
 
+import contextlib
+import fcntl
 import functools
 import ipaddress
 import logging
 import socket
+import struct
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from ftrt import _env
@@ -12,6 +16,7 @@ from ftrt.errors import ConfigError
 logger = logging.getLogger("ftrt")
 
 LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
 
 
 def split_address(address: str, option: str) -> tuple[str, int]:
@@ -61,6 +66,42 @@ def route_to(host: str, option: str) -> str:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise ConfigError(f"{option}: no route to {host} ({error.strerror})") from None
+
+
+def is_own_name(host: str, option: str) -> bool:
+    """Whether it is a name that means loopback only here, as Debian maps a machine's own name."""
+    ip = resolve(host, option)
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(host.strip("[]"))
+        return False
+    return is_loopback(ip) and "localhost" not in host.lower()
+
+
+def shut_in(own_name: str) -> str:
+    return (
+        f"{own_name!r} is the loopback address {resolve(own_name, '')} on this machine (see "
+        "/etc/hosts), which other machines cannot reach"
+    )
+
+
+def outward_host() -> str | None:
+    """The IPv4 address of the default route's interface, or of the only one that has a route."""
+    try:
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+        defaults = [name for name, *rest in routes if rest[0] == rest[6] == "00000000"]
+        (name,) = defaults[:1] or {name for name, *_ in routes} - {"lo"}
+        with socket.socket(type=socket.SOCK_DGRAM) as handle:
+            answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+    except (OSError, ValueError):
+        return None
+    return socket.inet_ntoa(answer[20:24])
+
+
+def is_listening(host: str, port: int, option: str) -> bool:
+    address = resolve(host, option), port
+    with contextlib.suppress(OSError), socket.create_connection(address, timeout=5):
+        return True
+    return False
 
 
 def default_host() -> str:

@@ -26,12 +26,14 @@ from ftrt.coord.messages import (
     Drain,
     FromReplica,
     GetStatus,
+    Hello,
     Kill,
     Message,
     Refusal,
 )
 from ftrt.coord.monitor.observer import Observer
 from ftrt.coord.net.monitored import allow_many_descriptors
+from ftrt.coord.net.reach import Reach
 from ftrt.coord.net.router import MANY_PEERS, Router
 from ftrt.coord.status import PassedOn, StatusReply
 from ftrt.errors import ConfigError
@@ -96,6 +98,7 @@ class LighthouseServer:
         self._sample_cost_s, self._eventful = 0.0, False
         self._status = zmq.Frame(b"")
         self._members: tuple[Members, zmq.Frame] | None = None
+        self._reach = Reach()
         allow_many_descriptors()
         self._router = Router(
             host, port, "--bind", _Request, heartbeat_s, self._on_message, self._on_disconnect
@@ -194,6 +197,8 @@ class LighthouseServer:
         elif isinstance(message, Dismiss):
             self._router.send(peer, self._order(peer, message.replica_id, Drain("operator")))
         else:
+            if type(message) is Hello:
+                self._reach.hear(message.profile, self._router.is_local(peer))
             self._send(self._machine.receive(peer, message, now))
             self._observer.notice(now)
 
@@ -237,8 +242,4 @@ def _reachable_host(wildcard: str) -> str:
             return ip
     except ConfigError:
         pass
-    try:
-        # An address reserved for documentation: it only picks the default route's interface.
-        return _net.route_to("192.0.2.1", "")
-    except ConfigError:
-        return _net.LOOPBACK
+    return _net.outward_host() or _net.LOOPBACK

@@ -26,7 +26,7 @@ from ftrt.errors import ConfigError, describe
 from ftrt.telemetry import Telemetry
 from ftrt.train.core.audit import AUDIT_EVERY
 from ftrt.train.core.client import Client
-from ftrt.train.core.connect import connect, job_name, replica_store
+from ftrt.train.core.connect import connect, job_name
 from ftrt.train.core.inner_timeouts import InnerTimeouts
 from ftrt.train.core.machine import Event
 from ftrt.train.core.ranks import Ranks
@@ -131,8 +131,7 @@ class Manager:
             resources.callback(group.shutdown)
             transport = checkpoint_transport or HTTPTransport(limit, num_chunks=0)
             resources.callback(lambda: transport.shutdown(wait=self._wait_at_shutdown))
-            store = replica_store(settings, resources) if world_size > 1 else None
-            link, name, host = connect(settings, store, resources)
+            link, name, host, store = connect(settings, resources)
             group.set_host(host)
             transport.set_host(host)
             telemetry = Telemetry(job_name() or _env.text("JOB_ID") or "", name, rank)

@@ -1,48 +1,39 @@
 """Bringing a rank on line: rank 0 finds the lighthouse, and the other ranks find rank 0."""
 
-import contextlib
 import json
 import logging
 import secrets
-import socket
+import time
 from contextlib import ExitStack
-from datetime import timedelta
-
-import torch.distributed as dist
 
 from ftrt import _env, _limits, _net
 from ftrt._torch import c10d
-from ftrt.comm.store import connect_store, serve_store
+from ftrt.comm.store import serve_store
 from ftrt.coord.machines.rank import Rank
 from ftrt.coord.messages import MAX_NAME_LENGTH, MAX_REPLICAS, Join, Profile
 from ftrt.coord.net.link import LIGHTHOUSE_OPTION, FollowerLink, LeaderLink, Link
 from ftrt.errors import ConfigError
+from ftrt.train.core.replica_store import STORE_OPTION, ReplicaStore
 from ftrt.train.core.settings import Settings
 
 logger = logging.getLogger("ftrt")
 
-_STORE_OPTION = "store_addr and store_port, or MASTER_ADDR and MASTER_PORT"
 _HOST_OPTION = "hostname or FTRT_HOST"
 
 
-def connect(
-    settings: Settings, store: c10d.Store | None, resources: ExitStack
-) -> tuple[Link, str, str]:
-    """The link, the replica's name, and the host at which other replicas reach this rank."""
+def connect(settings: Settings, resources: ExitStack) -> tuple[Link, str, str, c10d.Store | None]:
+    """The link, the replica's name, where other replicas reach this rank, and the ranks' store."""
     if settings.rank == 0:
-        return _lead(settings, store, resources)
-    assert store is not None
-    try:
-        address, key, name, lighthouse_host = json.loads(store.get("manager"))
-    except dist.DistError:
-        raise TimeoutError(
-            f"rank 0 of this replica made no Manager in {settings.connect_timeout_s:g} s"
-        ) from None
+        store = ReplicaStore(settings, resources).lead() if settings.world_size > 1 else None
+        return *_lead(settings, store, resources), store
+    store, (address, key, name, destination, leader) = ReplicaStore(settings, resources).follow()
     link = FollowerLink(
         _rank(settings, key), address, settings.heartbeat_interval_s, settings.connect_timeout_s
     )
     resources.callback(link.close)
-    return link, name, _own_host(settings, lighthouse_host, LIGHTHOUSE_OPTION)
+    if _net.is_loopback(_net.resolve(destination, LIGHTHOUSE_OPTION)):
+        destination = leader  # rank 0 has worked out whether other machines take part
+    return link, name, _own_host(settings, _net.route_to(destination, LIGHTHOUSE_OPTION)), store
 
 
 def _lead(
@@ -50,7 +41,7 @@ def _lead(
 ) -> tuple[Link, str, str]:
     lighthouse = settings.lighthouse_address or _embed_lighthouse(settings, resources)
     lighthouse_host, _ = _net.split_address(lighthouse, LIGHTHOUSE_OPTION)
-    host = _own_host(settings, lighthouse_host, LIGHTHOUSE_OPTION)
+    host = _own_host(settings, _route_to_lighthouse(settings, lighthouse))
     # Any replica may come first in a quorum, and then the others meet at its store.
     rendezvous = list(serve_store(host, option=_HOST_OPTION))
     resources.callback(rendezvous.clear)
@@ -73,7 +64,8 @@ def _lead(
     resources.callback(link.close)
     if store is not None:
         address = link.serve_ranks(host_for_ranks(settings), settings.port or 0)
-        store.set("manager", json.dumps([address, profile.key, settings.name, lighthouse_host]))
+        said = [address, profile.key, settings.name, lighthouse_host, host]
+        store.set("manager", json.dumps(said))
     elif settings.port:
         link.serve_ranks(host, settings.port)
     return link, settings.name, host
@@ -82,7 +74,10 @@ def _lead(
 def host_for_ranks(settings: Settings) -> str:
     """Where rank 0 listens for the other ranks of its replica."""
     assert settings.store_host is not None
-    return _own_host(settings, settings.store_host, _STORE_OPTION)
+    route = _net.route_to(settings.store_host, STORE_OPTION)
+    if settings.spans_machines and _net.is_own_name(settings.store_host, STORE_OPTION):
+        route = _outward(settings, settings.store_host) or route
+    return _own_host(settings, route)
 
 
 def job_name() -> str:
@@ -94,11 +89,38 @@ def _rank(settings: Settings, replica_key: str) -> Rank:
     return Rank(join, settings.init_sync, settings.max_retries)
 
 
-def _own_host(settings: Settings, destination: str, option: str) -> str:
+def _own_host(settings: Settings, route: str) -> str:
     if settings.hostname is None:
-        return _net.route_to(destination, option)
+        return route
+    if _net.is_own_name(settings.hostname, _HOST_OPTION) and not _net.is_loopback(route):
+        return route  # under that name this rank would listen where no other machine can reach it
     _net.resolve(settings.hostname, _HOST_OPTION)
     return settings.hostname.strip("[]")
+
+
+def _route_to_lighthouse(settings: Settings, lighthouse: str) -> str:
+    """On the lighthouse's machine: loopback, unless the lighthouse listens for other machines."""
+    host, port = _net.split_address(lighthouse, LIGHTHOUSE_OPTION)
+    if _net.is_own_name(host, LIGHTHOUSE_OPTION) and (outward := _outward(settings, host)):
+        deadline = time.monotonic() + settings.connect_timeout_s
+        while not _net.is_listening(host, port, LIGHTHOUSE_OPTION):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"no answer from the lighthouse at {lighthouse} in "
+                    f"{settings.connect_timeout_s:g} s; start it, or check {LIGHTHOUSE_OPTION}"
+                )
+            time.sleep(0.05)
+        if _net.is_listening(outward, port, LIGHTHOUSE_OPTION):
+            return outward
+    return _net.route_to(host, LIGHTHOUSE_OPTION)
+
+
+def _outward(settings: Settings, own_name: str) -> str | None:
+    if settings.hostname and not _net.is_own_name(settings.hostname, _HOST_OPTION):
+        return None  # the user has chosen
+    if (outward := _net.outward_host()) is None:
+        logger.warning("%s; set FTRT_HOST to an address that they can", _net.shut_in(own_name))
+    return outward
 
 
 def _embed_lighthouse(settings: Settings, resources: ExitStack) -> str:
@@ -118,35 +140,3 @@ def _embed_lighthouse(settings: Settings, resources: ExitStack) -> str:
         server.address(),
     )
     return server.address()
-
-
-def replica_store(settings: Settings, resources: ExitStack) -> c10d.Store:
-    """The launcher's store, under a prefix that no earlier Manager of this replica has used."""
-    host, port = settings.store_host, settings.store_port
-    if host is None or port is None:
-        raise ConfigError(f"a replica of {settings.world_size} ranks needs {_STORE_OPTION}")
-    if settings.rank == 0 and not _is_listening(host, port):
-        listener = _net.listen(host, port, _STORE_OPTION)
-        hosted = [
-            c10d.TCPStore(
-                listener.getsockname()[0],
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                multi_tenant=True,  # the script may yet call init_process_group
-                master_listen_fd=listener.detach(),
-            )
-        ]
-        resources.callback(hosted.clear)
-    timeout = timedelta(seconds=settings.connect_timeout_s)
-    store = connect_store(_net.join_address(host, port), timeout)
-    prefix = f"ftrt/{settings.store_prefix}/{_env.text('TORCHELASTIC_RESTART_COUNT')}"
-    generation = store.add(f"{prefix}/managers_of_rank_{settings.rank}", 1)
-    return c10d.PrefixStore(f"{prefix}/{generation}", store)
-
-
-def _is_listening(host: str, port: int) -> bool:
-    address = _net.resolve(host, _STORE_OPTION), port
-    with contextlib.suppress(OSError), socket.create_connection(address, timeout=5):
-        return True
-    return False

@@ -40,6 +40,11 @@ class Settings:
     """The same in all ranks of a replica, which a made-up `name` is not."""
 
     @property
+    def spans_machines(self) -> bool:
+        """Whether some of the replica's ranks may be on another machine."""
+        return _env.text("LOCAL_WORLD_SIZE") != str(self.world_size)
+
+    @property
     def layout(self) -> str:
         ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
         return f"{ranks}, {self.min_replica_size} contributing replicas" if self.spares else ranks
