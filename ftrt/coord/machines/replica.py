@@ -314,6 +314,10 @@ class Replica:
             self._passes_before = max(self._passes_before, begun)
             late = SitOut(ask.turn, "the other ranks have moved on", self._passes_before)
             self._outbox.append((rank, late))
+        elif self._fault and isinstance(self._answer, Train):
+            # The other ranks run their shares of it, and need this one in their collectives.
+            abort = Abort(self._answer.quorum_id, self._fault.cause)
+            self._outbox += [(rank, self._answer), (rank, abort)]
         elif self._answer is not None:
             again = self._sit_out(ask.turn, self._fault.cause) if self._fault else self._answer
             self._outbox.append((rank, again))

@@ -257,6 +257,18 @@ def test_an_abort_reaches_a_donors_rank_that_still_sends_after_another_has_finis
     assert (1, abort) in replica.from_lighthouse(abort)
 
 
+def test_a_rank_that_missed_its_answer_gets_the_same_one_and_then_the_abort():
+    """Told to sit out, it would run a shorter share than the rank whose collectives it is in."""
+    replica, train = replica_of_two(), m.Train(1, "L-1", 1, roster("L-1", "ab"))
+    for rank in (0, 1):
+        replica.from_rank(rank, m.Ask(1, at(7), False))
+    replica.from_lighthouse(train)
+    replica.rank_lost(1, silent=True, now=0.0)
+    replica.from_rank(1, replace(JOINS[1], serial=2))
+    (_, answer), (_, abort) = replica.from_rank(1, m.Ask(1, at(7), False))
+    assert (answer, abort.roster_id) == (train, "L-1")
+
+
 def test_rank_0_hears_that_the_job_is_over_only_when_every_rank_can():
     replica, over = replica_of_two(joined=1), m.Finished("job")
     assert replica.from_lighthouse(over) == []
