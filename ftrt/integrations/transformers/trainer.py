@@ -1,0 +1,274 @@
+"""The training loop: the stock Trainer's steps, over batches that the replicas divide."""
+
+import contextlib
+import logging
+import math
+import os
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import DistributedType, PartialState
+from accelerate.utils import FullyShardedDataParallelPlugin
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
+from transformers.trainer import TRAINER_STATE_NAME
+
+import ftrt
+from ftrt.integrations.transformers import options
+from ftrt.integrations.transformers.base import replaced
+from ftrt.integrations.transformers.callbacks import Callbacks
+from ftrt.integrations.transformers.counts import StepCounts, give_metrics
+from ftrt.integrations.transformers.data import Epochs
+from ftrt.integrations.transformers.evaluation import Evaluating
+from ftrt.integrations.transformers.progress import Progress
+from ftrt.integrations.transformers.saving import EXTRAS_NAME, Saving, newest_of_this_job
+
+logger = logging.getLogger("ftrt")
+
+
+class _Caller(nn.Module):
+    """Goes inside our DDP wrapper, so that the Trainer's code can be given the model itself.
+
+    Accelerate would not know how to unwrap ours, and losses depend on the class that it finds.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, passes: Callable[[], object]) -> None:
+        passes()
+
+
+class TrainerMixin(Saving, Evaluating):
+    """Makes a subclass of `transformers.Trainer` fault tolerant. List it first among the bases."""
+
+    _has_trained = False
+    """In this process, with any trainer."""
+
+    # Setting up.
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        options.check(args, self.model)
+        super().create_accelerator_and_postprocess()
+        state = self.accelerator.state
+        if args.fsdp and state.distributed_type is DistributedType.MULTI_CPU:
+            # FSDP2 runs on CPUs, where Accelerate would ignore the option in silence.
+            state.fsdp_plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args)
+            if args.mixed_precision != "no":
+                state.fsdp_plugin.set_mixed_precision(args.mixed_precision)
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            self.is_fsdp_enabled = True
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("ftrt's Trainer does not support hyperparameter_search: run a job a trial")
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if TrainerMixin._has_trained and os.environ.get("FTRT_LIGHTHOUSE"):
+            raise RuntimeError(
+                "ftrt's Trainer does not support a second train() in one job, since a restarted "
+                "replica would begin with the first: run each phase as a job of its own"
+            )
+        if self.manager is not None:
+            self.manager.shutdown()
+            self.manager = None
+        # If every replica has died, this is all that is left of the job.
+        self._own_checkpoint = newest_of_this_job(self.args.output_dir)
+        return super().train(self._own_checkpoint or resume_from_checkpoint, *args, **kwargs)
+
+    def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
+        if not training or self.is_fsdp_enabled:
+            return super()._wrap_model(model, training, dataloader)
+        # Autocast and compilation without PyTorch's DDP. Accelerate prepares a model only once.
+        return self.accelerator.prepare_model(model, evaluation_mode=True)
+
+    def _inner_training_loop(
+        self,
+        batch_size: int | None = None,
+        args: Any = None,
+        resume_from_checkpoint: str | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> Any:
+        self.accelerator.free_memory()
+        dataloader = self.get_train_dataloader()
+        data = self._data = Epochs(args, dataloader)
+        self._init_training_state(
+            data.steps, data.steps_per_epoch, data.epochs, resume_from_checkpoint, trial
+        )
+        self._prepare_for_training(data.steps, dataloader, resume_from_checkpoint)
+        state, self._ignored_keys = self.state, ignore_keys_for_eval
+        self._tr_loss, self._total_loss_scalar = torch.tensor(0.0, device=args.device), 0.0
+        self._initial_global_step = self._globalstep_last_logged = state.global_step
+        self._initial_num_input_tokens_seen = state.num_input_tokens_seen
+        self._progress, self.callback_handler = Progress(self, time.time()), Callbacks(self)
+
+        with contextlib.ExitStack() as on_failure:
+            manager = on_failure.enter_context(self._join_job())
+            on_failure.callback(setattr, self, "manager", None)
+            self.control = self.callback_handler.on_train_begin(args, state, self.control)
+            if resume_from_checkpoint is not None:
+                self._resume(manager, Path(resume_from_checkpoint))
+            self._train_steps(manager)
+            output = self._finalize_training(trial, data.samples, self._progress.start_time)
+            on_failure.pop_all()
+        return output
+
+    def _join_job(self) -> "ftrt.Manager":
+        args, model = self.args, self.model
+        state = {
+            "model": ftrt.trainable(model) if hasattr(model, "peft_config") else model,
+            "optimizer": self.optimizer.optimizer,
+            "scheduler": self.lr_scheduler,
+            "trainer": self._progress,
+        }
+        manager = self.manager = ftrt.Manager(state=state)
+        TrainerMixin._has_trained = True
+        self._run_passes: Callable[[Callable[[], object]], object] = _Caller(model)
+        if self.is_fsdp_enabled:
+            ftrt.replicate(manager, model)
+        else:
+            self._run_passes = ftrt.DistributedDataParallel(
+                manager,
+                _Caller(model),
+                bucket_cap_mb=args.ddp_bucket_cap_mb,
+                broadcast_buffers=args.ddp_broadcast_buffers,
+            )
+        self._data.open(manager)
+        return manager
+
+    def _extras(self) -> dict[str, Any]:
+        assert self.manager is not None
+        return {
+            "manager": self.manager.state_dict(),
+            "trainer": self._progress.state_dict(),
+            "loader": self._data.loader.state_dict(),
+        }
+
+    def _resume(self, manager: "ftrt.Manager", checkpoint: Path) -> None:
+        """The stock Trainer has loaded the rest."""
+        if self._own_checkpoint:
+            extras = torch.load(checkpoint / EXTRAS_NAME, weights_only=True)
+            self._progress.load_state_dict(extras["trainer"])
+            self._data.loader.load_state_dict(extras["loader"])
+            manager.load_state_dict(extras["manager"])
+            return
+        step = self.state.global_step
+        self._data.resume(step)
+        # Replicas that loaded the same checkpoint hold the same state, and need no heal.
+        history = zlib.crc32((checkpoint / TRAINER_STATE_NAME).read_bytes())
+        manager.load_state_dict({"step": step, "batches_committed": 0, "history": history})
+
+    # The loop.
+
+    def _train_steps(self, manager: "ftrt.Manager") -> None:
+        callbacks, progress, state = self.callback_handler, self._progress, self.state
+        callbacks.set_reporting(False)
+        for share in self._data:  # here a joiner gets the job's state
+            if state.global_step == self._initial_global_step:
+                callbacks.set_reporting(manager.participating_rank() == 0)
+            if self._is_over():
+                break
+            if self.args.eval_on_start and not progress.evaluated_at_start:
+                self._evaluate(None, self._ignored_keys, skip_scheduler=True)
+                progress.evaluated_at_start = True
+            epoch = int(self._data.epoch)
+            callbacks.begin("on_epoch_begin", epoch)
+            callbacks.begin("on_step_begin", state.global_step)
+            if self._agree_on_gradients(manager, share):
+                self._end_step(epoch, *self._update())
+                if self._is_over():
+                    break
+
+    def _is_over(self) -> bool:
+        state = self.state
+        return bool(self.control.should_training_stop or state.global_step >= state.max_steps)
+
+    def _agree_on_gradients(self, manager: "ftrt.Manager", share: Any) -> bool:
+        """One attempt at a step. If it commits, its loss and its counts are added to the job's."""
+        callbacks, state = self.callback_handler, self.state
+        counts = StepCounts(self, callbacks.reports)
+        self.model.zero_grad()
+        for number, inputs in enumerate(share):
+            if number:
+                self.control = callbacks.on_substep_end(self.args, state, self.control)
+            with counts.batch(inputs, is_padding=not share.weight), self._batch_alone():
+                self._train_batch(share, inputs)
+        counts.add_up(manager)
+        is_first = manager.participating_rank() == 0
+        if not manager.should_commit():
+            return False
+
+        if not counts.reporters:  # it has died
+            callbacks.set_reporting(is_first)
+        loss = share.means["loss"]
+        if self.args.logging_nan_inf_filter and not math.isfinite(loss):
+            loss = self._tr_loss / (1 + state.global_step - self._globalstep_last_logged)
+        self._tr_loss += loss
+        state.total_flos += counts.flops
+        state.num_input_tokens_seen += round(counts.tokens)
+        give_metrics(self, "train", counts.metrics)
+        return True
+
+    def _train_batch(self, share: Any, inputs: Any) -> None:
+        """The Trainer sees a step of one batch, and the share gives that batch its weight."""
+        self.current_gradient_accumulation_steps = 1
+        (inputs,), items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
+        counts_items = self.loss_is_scaled_for_ga
+        if counts_items is None:
+            counts_items = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        share.weigh(items if counts_items and items is not None else 1)
+        backward, recorded = self.accelerator.backward, False
+
+        def record_and_backward(loss: torch.Tensor, **kwargs: Any) -> None:
+            nonlocal recorded
+            if not recorded:
+                recorded = True
+                share.record(loss=loss)
+            backward(loss, **kwargs)
+
+        with replaced(self.accelerator, backward=record_and_backward):
+            self._run_passes(lambda: self.training_step(self.model_wrapped, inputs, items))
+        if not recorded:
+            raise RuntimeError("training_step must pass its loss to self.accelerator.backward")
+
+    def _update(self) -> tuple[Any, float]:
+        """Returns the gradients' norm, and the learning rate that was used."""
+        args, model, callbacks = self.args, self.model_wrapped, self.callback_handler
+        norm = self._clip_grad_norm(model) if args.max_grad_norm > 0 else None
+        norm = self._get_grad_norm(model, grad_norm=norm)
+        self.control = callbacks.on_pre_optimizer_step(args, self.state, self.control)
+        self.optimizer.step()
+        self.control = callbacks.on_optimizer_step(args, self.state, self.control)
+        rate = self._get_learning_rate()
+        if not isinstance(self.lr_scheduler, ReduceLROnPlateau | GreedyLR):  # these await metrics
+            self.lr_scheduler.step()
+        model.zero_grad()
+        return norm, rate
+
+    def _end_step(self, epoch: int, norm: Any, rate: float) -> None:
+        def announce(event: Callable[..., Any]) -> None:
+            self.control = event(self.args, self.state, self.control)
+            self._maybe_log_save_evaluate(
+                *(self._tr_loss, norm, self.model_wrapped, None, epoch, self._ignored_keys),
+                self._progress.start_time,
+                learning_rate=rate,
+            )
+
+        self.state.global_step += 1
+        self.state.epoch = self._data.epoch
+        announce(self.callback_handler.on_step_end)
+        if self.control.should_epoch_stop:
+            self._data.end_epoch()
+        if self._data.epoch >= epoch + 1 or self._is_over():
+            announce(self.callback_handler.on_epoch_end)
+
+
+class Trainer(TrainerMixin):
+    """`transformers.Trainer` with the same arguments, for a script that `ftrt run` starts."""
