@@ -12,7 +12,7 @@ on_each_torch = failed=; for version in $(TORCH_VERSIONS); do \
 		&& "$$python" $(1) || failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "failed on torch$$failed"; exit 1; }
 
-.PHONY: demo test simulate test-versions test-nccl lint wheel bench
+.PHONY: demo test simulate soak test-versions test-nccl lint wheel bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/ftrt demo
@@ -22,6 +22,9 @@ test: $(VENV)/.dev
 
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulator --schedules 1000000 --jobs $$(nproc) $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 test-versions:
 	@$(call on_each_torch,-m pytest -n 2 --dist worksteal $(ARGS))

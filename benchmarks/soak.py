@@ -1,74 +1,116 @@
-"""Random kills, freezes and lighthouse restarts on four real replicas, checked to the last bit."""
+"""A thousand real faults on a DDP job and an HSDP job, which must each equal one plain process."""
 
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from benchmarks import harness
 from benchmarks.harness import Row
+from tests.soak.conductor import TOLERANCE, Outcome, Soak
 from tests.support.jobs import Job, seconds
 from tests.support.processes import Processes, listen
 from tests.support.waiting import wait_until
 
-REPLICAS = 4
+JOBS = {"DDP, 4 replicas": (4, 1, 0.7), "HSDP, 3 replicas of 2 ranks": (3, 2, 0.3)}
+"""Replicas, ranks, and each job's part of the faults. The jobs run side by side."""
 HEARTBEAT_TIMEOUT_S = 1.0
-FAULTS = ["kill"] * 5 + ["kill two", "freeze", "freeze", "restart lighthouse", "freeze lighthouse"]
+
+Footprint = tuple[int, int, float]
 
 
-class Soak:
-    """Replica 0 is never killed, so that a leak has the whole run to show in it."""
-
-    def __init__(self, job: Job, seed: int) -> None:
-        self.job, self.random = job, random.Random(seed)
-        self.children = job.start_all(REPLICAS, max_retries=0)
-        self.frozen_pauses_s: list[float] = []
-
-    def inject(self, fault: str) -> None:
-        job, choose = self.job, self.random
-        time.sleep(choose.uniform(0, 0.02))  # any phase of a step
-        if fault.startswith("kill"):
-            victims = choose.sample(range(1, REPLICAS), 2 if fault == "kill two" else 1)
-            for index in victims:
-                self.children[index].signal(choose.choice([signal.SIGKILL, signal.SIGTERM]))
-                self.children[index] = job.start(index, max_retries=0)
-                time.sleep(choose.uniform(0, 0.3))  # the next death may hit this one's heal
-        elif fault == "freeze":
-            index = choose.randrange(REPLICAS)
-            others = [other for other in range(REPLICAS) if other != index]
-            self.children[index].signal(signal.SIGSTOP)
-            began = time.monotonic()
-            job.await_commit(self.children[others[0]], others)
-            self.frozen_pauses_s.append(time.monotonic() - began)
-            self.children[index].signal(signal.SIGCONT)
-        elif fault == "restart lighthouse":
-            job.lighthouse.kill()
-            time.sleep(choose.uniform(0, 0.2))
-            job.start_lighthouse()
-        else:
-            job.lighthouse.signal(signal.SIGSTOP)
-            time.sleep(choose.uniform(0.3, 1.6) * HEARTBEAT_TIMEOUT_S)
-            job.lighthouse.signal(signal.SIGCONT)
-        for child in self.children:
-            job.await_commit(child, range(REPLICAS))
-
-    def footprint(self) -> tuple[int, int, float]:
-        process = psutil.Process(self.children[0].pid)
-        samples = []
-        for _ in range(10):  # the last group's threads and sockets close in the background
-            self.job.await_commit(self.children[0], range(REPLICAS), times=3)
-            samples.append((process.num_fds(), process.num_threads(), process.memory_info().rss))
-        descriptors, threads, memory = map(min, zip(*samples, strict=True))
-        return descriptors, threads, memory / 2**20
+def footprint(soak: Soak) -> Footprint:
+    """Of the replica that is never ended."""
+    process, samples = psutil.Process(soak.job.replicas[soak.job.size - 1].ranks[0].pid), []
+    for _ in range(15):  # the last group's threads and sockets close in the background
+        soak.job.await_everyone()
+        samples.append((process.num_fds(), process.num_threads(), process.memory_info().rss))
+    descriptors, threads, memory = map(min, zip(*samples, strict=True))
+    return descriptors, threads, memory / 2**20
 
 
-def is_level(early: tuple, late: tuple) -> bool:
+def is_level(early: Footprint, late: Footprint) -> bool:
     return late[0] <= early[0] and late[1] <= early[1] and late[2] <= early[2] + 16
+
+
+def soak_one(name: str, directory: Path, total: int, seed: int) -> tuple[Outcome, Row]:
+    size, ranks, part = JOBS[name]
+    count = round(total * part)
+    directory.mkdir()
+    with Soak(directory, size, ranks, seed) as soak:
+        for quarter in range(1, 5):
+            soak.strike(count * quarter // 4)
+            print(f"{name}: {count * quarter // 4} faults", flush=True)
+            if quarter == 1:
+                early = footprint(soak)
+        # A group that was abandoned while it dialled keeps its threads for some seconds.
+        deadline = time.monotonic() + 20
+        while not is_level(early, late := footprint(soak)) and time.monotonic() < deadline:
+            pass
+        shown = "{} descriptors, {} threads, {:.0f} MiB".format
+        return soak.finish(), Row(
+            f"{name}: one rank's footprint at the end",
+            shown(*late),
+            f"after {count // 4} faults: {shown(*early)}",
+            target="level",
+            met=is_level(early, late),
+        )
+
+
+def soak_rows(directory: Path, total: int, seed: int) -> list[Row]:
+    """A wrong weight or loss, a hang, or the end of a replica that no fault ended raises."""
+    with ThreadPoolExecutor(len(JOBS)) as pool:
+        runs = {
+            name: pool.submit(soak_one, name, directory / name.partition(",")[0], total, seed + n)
+            for n, name in enumerate(JOBS)
+        }
+    rows, hits, dropped = [], Counter(), 0
+    for name, run in runs.items():
+        outcome, footprint_row = run.result()
+        hits, dropped = hits + outcome.hits, dropped + outcome.dropped
+        kinds = ", ".join(f"{count} {kind}" for kind, count in outcome.hits.most_common())
+        rows += [
+            Row(
+                f"{name}: faults that hit",
+                f"{outcome.hits.total()}: {kinds}. {outcome.during['mending']} came during a mend "
+                f"and {outcome.during['joining']} during a join; {outcome.outages} outages of the "
+                "lighthouse besides",
+            ),
+            Row(
+                f"{name}: largest error in the weights and {outcome.steps} logged losses",
+                f"{outcome.error:.0e}",
+                "one plain process, in float64",
+                target=f"≤ {TOLERANCE:.0e}",
+                met=outcome.error <= TOLERANCE,
+            ),
+            footprint_row,
+        ]
+    ratio = dropped / hits.total()
+    measure = "Steps that several replicas dropped, over faults"
+    counts = f"{dropped} steps", f"{hits.total()} faults"
+    return [*rows, Row(measure, *counts, f"{ratio:.3f}", "≤ 0.05", ratio <= 0.05)]
+
+
+def frozen_pause_s(processes: Processes, directory: Path) -> float:
+    """The longest of one freeze of each replica."""
+    job = Job(processes, directory, heartbeat_timeout_ms=int(HEARTBEAT_TIMEOUT_S * 1000))
+    children, pauses_s = job.start_all(4, max_retries=0), []
+    for index, child in enumerate(children):
+        others = [other for other in range(4) if other != index]
+        child.signal(signal.SIGSTOP)
+        began = time.monotonic()
+        job.await_commit(children[others[0]], others)
+        pauses_s.append(time.monotonic() - began)
+        child.signal(signal.SIGCONT)
+        job.await_commit(child, range(4))
+    return max(pauses_s)
 
 
 def stuck_thread(manager, model):
@@ -103,40 +145,18 @@ def outage_speed(processes: Processes, directory: Path) -> float:
 
 def run(quick: bool = False) -> list[Row]:
     os.environ["OMP_NUM_THREADS"] = "1"
-    total, seed = 20 if quick else 200, random.randrange(10**6)
-    print(f"seed {seed}", flush=True)
-    with tempfile.TemporaryDirectory() as name:
-        with Processes() as processes:
-            heartbeat_ms = int(HEARTBEAT_TIMEOUT_S * 1000)
-            job = Job(processes, Path(name), min_replicas=2, heartbeat_timeout_ms=heartbeat_ms)
-            soak = Soak(job, seed)
-            faults = soak.random.choices(FAULTS, k=total)
-            for count, fault in enumerate(faults):
-                if count == total // 4:
-                    early = soak.footprint()
-                soak.inject(fault)
-            # A group abandoned in mid-payload keeps Gloo's threads until its 60 s timeout.
-            deadline = time.monotonic() + 75
-            while not is_level(early, late := soak.footprint()) and time.monotonic() < deadline:
-                pass
-            steps = len(job.finish(soak.children)["contributors"])
-        with Processes() as processes:
-            stuck_s = stuck_pause_s(processes, Path(name), 3.0)
-        with Processes() as processes:
-            speed = outage_speed(processes, Path(name))
-    kinds = ", ".join(f"{count} {fault}" for fault, count in Counter(faults).most_common())
-    frozen_s = max(soak.frozen_pauses_s, default=0.0)
-    shown = "{} descriptors, {} threads, {:.0f} MiB".format
-    # A divergence, a hang or a survivor's exit has raised by now.
+    seed, directory = random.randrange(10**6), Path(tempfile.mkdtemp(prefix="ftrt-soak-"))
+    print(f"seed {seed}; if it fails, the logs stay in {directory}", flush=True)
+    rows = soak_rows(directory, 100 if quick else 1000, seed)
+    with Processes() as processes:
+        frozen_s = frozen_pause_s(processes, directory)
+    with Processes() as processes:
+        stuck_s = stuck_pause_s(processes, directory, 3.0)
+    with Processes() as processes:
+        speed = outage_speed(processes, directory)
+    shutil.rmtree(directory)
     return [
-        Row(f"Faults: {kinds}", f"{steps} steps, bit-identical, equal to one process"),
-        Row(
-            "One replica's footprint at the end",
-            shown(*late),
-            f"after {total // 4} faults: {shown(*early)}",
-            target="level",
-            met=is_level(early, late),
-        ),
+        *rows,
         Row(
             "Longest pause for a frozen replica",
             f"{frozen_s:.2f} s",
