@@ -85,6 +85,7 @@ class Watchdog:
         farewell.start()
         farewell.join(_FAREWELL_S)
         os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(128 + signal.SIGKILL)  # a container's process 1 is immune to its own signals
 
     def _say_farewell(self, cause: str) -> None:
         """Any of this may block on whatever has stopped the training thread."""
@@ -95,3 +96,4 @@ class Watchdog:
         if client.settings.world_size > 1:
             time.sleep(2 * self._tick_s)  # the other ranks dump their stacks too
         client.leave(cause)
+        client.link.close()  # which waits until that has been sent
