@@ -51,7 +51,8 @@ def noted(stem: Path, key: Note) -> str:
 
 def put_for(stem: Path, mark: Mark) -> None:
     """In a launcher."""
-    _touch_once(f"{stem}.{mark}")
+    with contextlib.suppress(OSError):
+        Path(f"{stem}.{mark}").touch()
 
 
 def has(stem: Path, mark: Mark) -> bool:

@@ -8,7 +8,7 @@ from ftrt.coord.net.admin import fetch_status, kill_replica
 from ftrt.coord.status import ReplicaStatus
 from ftrt.errors import ConfigError
 from ftrt.launch import sightings
-from ftrt.launch.slurm import cluster as slurm_cluster
+from ftrt.launch.slurm.commands import Slurm, SlurmError
 from ftrt.launch.slurm.record import Record, RecordFile
 
 _TIMEOUT_S = 5.0
@@ -66,11 +66,11 @@ class SlurmTarget(Target):
         if (folder / "secret").exists():
             os.environ["FTRT_SECRET"] = os.fsdecode((folder / "secret").read_bytes())
         super().__init__(record.lighthouse, record.ledger.name)
-        self._tag = record.tag
+        self._slurm, self._tag = Slurm(record.cluster), record.tag
 
     def lasting(self, holders: list[ReplicaStatus]) -> list[ReplicaStatus]:
         # A cancelled replica that handles SIGTERM trains on until Slurm kills it.
-        jobs = slurm_cluster.jobs_of(self._tag)
+        jobs = self._slurm.jobs_of(self._tag)
         states = {f"replica_{attempt.replica}": jobs[attempt].state for attempt in sorted(jobs)}
         if all(holder.replica_id in states for holder in holders):
             return [holder for holder in holders if states[holder.replica_id] == "RUNNING"]
@@ -83,9 +83,9 @@ class SlurmTarget(Target):
         # A script may name its replicas otherwise. Any one can go: two or more are up to date.
         names = [c.replica_id for c in candidates if c.replica_id in jobs] or sorted(jobs)
         if not names:
-            raise slurm_cluster.SlurmError(f"{self._tag} has no running Slurm job")
+            raise SlurmError(f"{self._tag} has no running Slurm job")
         name = chance.choice(names)
-        slurm_cluster.kill(jobs[name])
+        self._slurm.kill(jobs[name])
         return f"{name} (Slurm job {jobs[name]})"
 
     def kill_all(self, living: list[ReplicaStatus], spared: str | None) -> list[str]:
@@ -95,13 +95,13 @@ class SlurmTarget(Target):
                 f"cannot tell which Slurm job runs {spared!r}, to spare it: leave out --slurm"
             )
         if jobs:
-            slurm_cluster.kill(*jobs.values())
+            self._slurm.kill(*jobs.values())
         return [f"{name} (Slurm job {jobs[name]})" for name in sorted(jobs)]
 
     def _running(self) -> dict[str, str]:
         return {
             f"replica_{attempt.replica}": job.id
-            for attempt, job in slurm_cluster.jobs_of(self._tag).items()
+            for attempt, job in self._slurm.jobs_of(self._tag).items()
             if job.state == "RUNNING"
         }
 

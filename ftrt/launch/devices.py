@@ -14,7 +14,9 @@ _VISIBILITY_VARIABLES = (
 )
 
 
-def share_out(replicas: list[int], ranks: int) -> dict[int, list[dict[str, str]]]:
+def share_out(
+    replicas: list[int], ranks: int, first_rank: int = 0
+) -> dict[int, list[dict[str, str]]]:
     """For each rank of each replica, the variables that keep it to its share."""
     processes = len(replicas) * ranks
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -28,14 +30,16 @@ def share_out(replicas: list[int], ranks: int) -> dict[int, list[dict[str, str]]
         for share in shares[replica]:
             share[variable] = ",".join(gpus[(position * each + i) % len(gpus)] for i in range(each))
     if len(gpus) < processes:
-        outcome = _let_nccl_share(shares, within_replicas=len(gpus) < ranks)
+        outcome = _let_nccl_share(shares, first_rank, within_replicas=len(gpus) < ranks)
         console.say(
             f"warning: {processes} ranks share {console.count(len(gpus), 'GPU')}, {outcome}"
         )
     return shares
 
 
-def _let_nccl_share(shares: dict[int, list[dict[str, str]]], within_replicas: bool) -> str:
+def _let_nccl_share(
+    shares: dict[int, list[dict[str, str]]], first_rank: int, within_replicas: bool
+) -> str:
     """NCCL refuses two ranks with the same host and GPU, so name hosts that differ."""
     if _env.text("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
         return "and take turns"
@@ -44,7 +48,7 @@ def _let_nccl_share(shares: dict[int, list[dict[str, str]]], within_replicas: bo
     for replica, ranks in shares.items():
         for rank, share in enumerate(ranks):
             # Ranks with GPUs of their own stay on one host, and keep NVLink for their own groups.
-            share["NCCL_HOSTID"] = f"ftrt-{replica}-{rank if within_replicas else 0}"
+            share["NCCL_HOSTID"] = f"ftrt-{replica}-{first_rank + (rank if within_replicas else 0)}"
             # Multi-node NVLink would take these hosts for parts of one machine again.
             share["NCCL_MNNVL_ENABLE"] = _env.text("NCCL_MNNVL_ENABLE") or "0"
     return "and take turns"

@@ -22,6 +22,17 @@ from ftrt.launch.supervisor import Attempt, Exit, Replicas, Supervisor
 
 _LOOK_TIMEOUT_S = 2.0
 _REMINDER_S = 10.0
+ATTEMPT_VARIABLES = (
+    "FTRT_LIGHTHOUSE",
+    "TORCHFT_LIGHTHOUSE",
+    "FTRT_JOB",
+    "FTRT_REPLICAS",
+    "REPLICA_GROUP_ID",
+    "NUM_REPLICA_GROUPS",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_RUN_ID",
+)
+"""Those that `variables` gives."""
 
 
 def check_variables() -> None:

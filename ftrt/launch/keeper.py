@@ -16,6 +16,7 @@ from typing import BinaryIO, NoReturn
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+DUMP_STACKS = 62  # as `ftrt._hang.SIGNAL`
 
 
 def prctl(option: int, value: int) -> None:
@@ -78,7 +79,7 @@ def fork_rank(channel: int) -> tuple[list[str], dict[str, str]]:
             os.setsid()
             prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
             return command, environment
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, DUMP_STACKS):
             signal.signal(number, signal.SIG_IGN)
         report(rank)
         threading.Thread(target=relay_signals, args=(launcher, rank), daemon=True).start()

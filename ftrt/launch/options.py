@@ -80,7 +80,13 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     from ftrt.coord.server import RULES
 
     add = parser.add_argument
-    add("--replicas", type=whole_number(1, MAX_REPLICAS), default=2, metavar="N", help="default: 2")
+    add(
+        "--replicas",
+        type=whole_number(1, MAX_REPLICAS),
+        default=2,
+        metavar="N",
+        help="default: 2, or under `run --nodes` 1",
+    )
     add(
         "--max-restarts",
         type=whole_number(0),

@@ -1,13 +1,16 @@
 """Sleeping until there is work or a signal."""
 
 import contextlib
-import select
 import signal
 import socket
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
+from ftrt.coord.net.dealer import wait_readable
+
+_LONGEST_SLEEP_S = 3600.0
 _ECHO_S = 0.1
 """`timeout` sends SIGTERM to its child and then to its process group. Both count as one."""
 
@@ -20,6 +23,8 @@ class Signals(contextlib.ExitStack):
         self._echo_until = 0.0
         self._bell, self._ear = map(self.enter_context, socket.socketpair())
         self._bell.setblocking(False)
+        self._ear.setblocking(False)
+        self.also_wake_on: Callable[[], list[int]] = list
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # it is ignored under nohup
             numbers.append(signal.SIGHUP)
@@ -36,7 +41,8 @@ class Signals(contextlib.ExitStack):
             self._bell.send(b"!")
 
     def sleep(self, seconds: float) -> None:
-        if select.select([self._ear], [], [], max(seconds, 0))[0]:
+        wait_readable([self._ear.fileno(), *self.also_wake_on()], min(seconds, _LONGEST_SLEEP_S))
+        with contextlib.suppress(BlockingIOError):
             self._ear.recv(4096)
 
     def _note(self, number: int, frame: FrameType | None) -> None:

@@ -43,6 +43,9 @@ class Attempt(NamedTuple):
     replica: int
     number: int
 
+    def next(self) -> "Attempt":
+        return Attempt(self.replica, self.number + 1)
+
     def stem(self, folder: Path) -> Path:
         """What the paths of its marks begin with."""
         return folder / f"replica_{self.replica}.{self.number}"
@@ -195,6 +198,9 @@ class Supervisor:
 
     def running(self) -> list[Attempt]:
         return [Attempt(i, self.ledger.slots[i].attempts - 1) for i in self._in("running")]
+
+    def alive(self) -> int:
+        return self._seen.alive
 
     def expected(self) -> int:
         """How many replicas the job's first round should wait for."""

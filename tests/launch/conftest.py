@@ -15,9 +15,11 @@ from tests.support.waiting import wait_until
 class Command:
     """An `ftrt` command in a fresh interpreter, as a user starts it."""
 
-    def __init__(self, words, env, cwd):
+    def __init__(self, words, env, cwd, host=None):
+        """`host` is a network namespace."""
+        there = ["ip", "netns", "exec", host] if host else []
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "ftrt", *map(str, words)],
+            [*there, sys.executable, "-m", "ftrt", *map(str, words)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=os.environ | env,
@@ -73,9 +75,11 @@ class Command:
 def ftrt(tmp_path):
     started = []
 
-    def start(*words, env=None):
+    def start(*words, env=None, host=None):
         # A folder of its own, so that `ftrt status` finds no job but this test's.
-        started.append(Command(words, {"XDG_RUNTIME_DIR": str(tmp_path)} | (env or {}), tmp_path))
+        started.append(
+            Command(words, {"XDG_RUNTIME_DIR": str(tmp_path)} | (env or {}), tmp_path, host)
+        )
         return started[-1]
 
     yield start

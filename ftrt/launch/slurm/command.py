@@ -12,12 +12,12 @@ from ftrt.coord.messages import MAX_RANKS
 from ftrt.errors import ConfigError
 from ftrt.launch import access, console, job, options
 from ftrt.launch.signals import Signals
-from ftrt.launch.slurm import cluster as slurm_cluster
-from ftrt.launch.slurm.cluster import SlurmError, SlurmReplicas
+from ftrt.launch.slurm import request
+from ftrt.launch.slurm.batch import Batch
+from ftrt.launch.slurm.cluster import SlurmReplicas
+from ftrt.launch.slurm.commands import Slurm, SlurmError
 from ftrt.launch.slurm.record import FORMAT, Record, RecordFile, job_name
 from ftrt.launch.supervisor import Ledger, Slot, Supervisor
-
-_SBATCH_FLAGS = ("partition", "account", "qos", "time", "constraint", "cpus-per-task", "mem")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the replicas' working folder, which holds the logs; every node must see it",
     )
     add("--name", type=job_name, help="tells jobs in one workspace apart (default: the script's)")
-    for flag in _SBATCH_FLAGS:
+    for flag in request.FLAGS:
         add(f"--{flag}", action=options.EmptyIsDefault, help="passed on to sbatch")
     add(
         "--sbatch",
@@ -50,7 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OPTIONS",
         help="any other sbatch options, as in --sbatch='--exclusive --mail-type=FAIL'",
     )
-    add("--poll-secs", type=options.seconds, default=2.0, metavar="S", help="default: 2")
+    add(
+        "--poll-secs",
+        type=options.seconds,
+        default=2.0,
+        metavar="S",
+        help="the shortest pause between questions to Slurm (default: 2)",
+    )
     add("--dry-run", action="store_true", help="print the scripts and submit nothing")
     add("--cancel", action="store_true", help="cancel the job that SCRIPT or --name names")
 
@@ -66,8 +72,6 @@ def run(args: argparse.Namespace) -> int:
         return _cancel(file, name)
     command = options.script_command(args, also_in=workspace)
     job.check_variables()
-    if args.warm:
-        raise ConfigError("--warm is for `ftrt run` alone")
     outside = access.named_lighthouse(args.lighthouse)
     if outside and args.bind:
         raise ConfigError(f"--bind is for an embedded lighthouse, but this job uses {outside}")
@@ -80,73 +84,51 @@ def run(args: argparse.Namespace) -> int:
     tag = f"{name}-{secrets.token_hex(4)}"
     shape = f"{args.replicas} x {args.nodes} x {args.nproc_per_node}"
     slots = {index: Slot() for index in range(args.replicas)}
-    request = [ascii(word) for word in (shape, outside, *command[not args.no_python :])]
-    record = Record(FORMAT, tag, request, Ledger(_env.text("FTRT_JOB") or tag, slots))
-    sbatch_options = _sbatch_options(args)
-    replicas = SlurmReplicas(
-        tag=tag,
-        command=command,
-        workspace=workspace,
-        folder=file.root / tag,
-        nodes=args.nodes,
-        ranks_per_node=args.nproc_per_node,
-        gpus_per_node=_gpus_per_node(args, sbatch_options),
-        sbatch_options=sbatch_options,
-        has_secret=not outside or bool(_env.text("FTRT_SECRET")),
-        poll_interval_s=args.poll_secs,
-        care=options.Care.of(args),
-    )
+    words = [ascii(word) for word in (shape, outside, *command[not args.no_python :])]
+    record = Record(FORMAT, tag, words, Ledger(_env.text("FTRT_JOB") or tag, slots))
+    asked = request.read(args)
+    record.cluster = asked.cluster
+    request.report_variables()
+
+    def batch_of(record: Record) -> Batch:
+        return Batch(
+            tag=record.tag,
+            command=command,
+            workspace=workspace,
+            folder=file.root / record.tag,
+            nodes=args.nodes,
+            ranks_per_node=args.nproc_per_node,
+            request=asked,
+            has_secret=not outside or bool(_env.text("FTRT_SECRET")),
+            care=options.Care.of(args),
+        )
+
     if args.dry_run:
-        supervisor = Supervisor(record.ledger, console.say)
-        for attempt in supervisor.due(0):
-            address = outside or args.bind or "EMBEDDED-LIGHTHOUSE:PORT"
-            variables = job.variables(supervisor, attempt, address, args.replicas)
-            first, _, rest = replicas.script(attempt, variables).partition("\n")
-            submission = console.printable(shlex.join(replicas.sbatch(attempt)))
-            console.write(console.STDOUT, os.fsencode(f"{first}\n# {submission}\n{rest}\n"))
+        _print_scripts(record, batch_of(record), outside or args.bind or "EMBEDDED-LIGHTHOUSE:PORT")
         return 0
     with file.locked():
         record = _take_up(file, record, name)
-        replicas.tag, replicas.folder = record.tag, file.root / record.tag
-        return _watch(args, file, record, replicas, outside)
+        return _watch(args, file, record, batch_of(record), outside)
 
 
-def _sbatch_options(args: argparse.Namespace) -> list[str]:
-    values = {flag: getattr(args, flag.replace("-", "_")) for flag in _SBATCH_FLAGS}
-    words = [f"--{flag}={value}" for flag, value in values.items() if value]
-    try:
-        return words + [word for text in args.sbatch for word in shlex.split(text)]
-    except ValueError as error:
-        raise ConfigError(f"--sbatch: {str(error).lower()}") from None
-
-
-def _gpus_per_node(args: argparse.Namespace, sbatch_options: list[str]) -> int:
-    if args.gpus_per_node is not None:
-        return int(args.gpus_per_node)
-    if any(word.startswith(("--gpus", "--gres", "-G")) for word in sbatch_options):
-        return 0
-    try:
-        listing = slurm_cluster.call("sinfo", "--noheader", "--format=%P %G")
-    except (ConfigError, SlurmError):
-        if args.dry_run:
-            return int(args.nproc_per_node)
-        raise
-    named = [word.split("=")[1] for word in sbatch_options if word.startswith("--partition=")]
-    partitions = named[-1] if named else _env.text("SBATCH_PARTITION")
-    for line in listing.splitlines():
-        partition, _, resources = line.partition(" ")
-        chosen = partition.rstrip("*") in partitions.split(",") if partitions else "*" in partition
-        if chosen and "gpu" in resources:
-            return int(args.nproc_per_node)
-    return 0
+def _print_scripts(record: Record, batch: Batch, address: str) -> None:
+    supervisor = Supervisor(record.ledger, console.say)
+    for attempt in supervisor.due(0):
+        variables = job.variables(supervisor, attempt, address, len(record.ledger.slots))
+        first, _, rest = batch.script(attempt, variables).partition("\n")
+        words = Slurm(record.cluster).words("sbatch", *batch.options(attempt, []))
+        submission = console.printable(shlex.join(words))
+        console.write(console.STDOUT, os.fsencode(f"{first}\n# {submission}\n{rest}\n"))
 
 
 def _take_up(file: RecordFile, fresh: Record, name: str) -> Record:
     """The unfinished job of this name if there is one, and otherwise `fresh`."""
     if (earlier := file.load()) is None:
         return fresh
-    alive = sum(not found.has_ended for found in slurm_cluster.jobs_of(earlier.tag).values())
-    if earlier.request == fresh.request:
+    jobs = Slurm(earlier.cluster).jobs_of(earlier.tag)
+    alive = sum(not found.has_ended for found in jobs.values())
+    if earlier.request == fresh.request and earlier.cluster in ("", fresh.cluster):
+        earlier.cluster = fresh.cluster
         console.say(f"taking up {earlier.tag}, which has {console.count(alive, 'Slurm job')}")
         return earlier
     if alive:
@@ -162,22 +144,24 @@ def _watch(
     args: argparse.Namespace,
     file: RecordFile,
     record: Record,
-    replicas: SlurmReplicas,
+    batch: Batch,
     outside: str | None,
 ) -> int:
-    bind = ""
-    secret_file = replicas.folder / "secret"
+    bind, slurm = "", Slurm(record.cluster)
+    secret_file = batch.folder / "secret"
     if not outside:
         # Replicas that outlived the last launcher know its lighthouse's address and secret.
         if record.lighthouse:
             os.environ["FTRT_SECRET"] = os.fsdecode(secret_file.read_bytes())
-        bind = record.lighthouse or args.bind or _default_bind()
+        bind = record.lighthouse or args.bind or _default_bind(slurm)
     supervisor = Supervisor(
         record.ledger,
         console.say,
         max_restarts=args.max_restarts,
         min_replicas=args.min_replicas or 1,
+        can_change_machines=True,
     )
+    replicas = SlurmReplicas(slurm, batch, record.excluded, args.poll_secs, supervisor.alive)
     timeouts = (args.join_timeout_ms, args.heartbeat_timeout_ms)
     with (
         job.lighthouse(outside, bind, args.dashboard, args.min_replicas, *timeouts) as address,
@@ -214,12 +198,12 @@ def _watch(
 
 def _clear_away(file: RecordFile, record: Record) -> None:
     with console.Trouble("repeat the command with --cancel to clear the job away").survived():
-        slurm_cluster.cancel_all(record.tag)
+        Slurm(record.cluster).cancel_all(record.tag)
         file.delete(record)
 
 
-def _default_bind() -> str:
-    return _net.join_address(_env.text("FTRT_HOST") or slurm_cluster.host_that_nodes_reach(), 0)
+def _default_bind(slurm: Slurm) -> str:
+    return _net.join_address(_env.text("FTRT_HOST") or slurm.host_that_nodes_reach(), 0)
 
 
 def _cancel(file: RecordFile, name: str) -> int:
@@ -227,7 +211,7 @@ def _cancel(file: RecordFile, name: str) -> int:
         raise ConfigError(f"--cancel: {file.root.parent} holds no unfinished job named {name!r}")
     with file.locked():
         if record := file.load():
-            cancelled = slurm_cluster.cancel_all(record.tag)
+            cancelled = Slurm(record.cluster).cancel_all(record.tag)
             file.delete(record)
             console.say(f"cancelled {console.count(cancelled, 'Slurm job')} of {record.tag}")
     return 0

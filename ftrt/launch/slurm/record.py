@@ -31,6 +31,9 @@ class Record(_Header):
     """What was asked for. Only the same request takes the job up again."""
     ledger: Ledger
     lighthouse: str = ""
+    cluster: str = ""
+    excluded: list[str] = msgspec.field(default_factory=list)
+    """The nodes of retired replicas."""
 
 
 class RecordFile:

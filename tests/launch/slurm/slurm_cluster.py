@@ -1,4 +1,4 @@
-"""A real Slurm on loopback, run from a scratch folder. Both of its nodes are this machine."""
+"""A real Slurm on loopback, run from a scratch folder. Its two working nodes are this machine."""
 
 import contextlib
 import os
@@ -37,18 +37,25 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=10
+WaitTime=1
+Epilog={folder}/epilog
+GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 NodeName=first NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8
 NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8
-PartitionName=main Nodes=ALL Default=YES State=UP
-PartitionName=urgent Nodes=ALL PriorityTier=9 State=UP
+NodeName=off NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} Gres=gpu:2 State=DOWN
+PartitionName=main Nodes=first,second Default=YES State=UP MaxTime=600
+PartitionName=urgent Nodes=first,second PriorityTier=9 State=UP
+PartitionName=accelerated Nodes=off Hidden=YES State=UP
 """
 
 
 class Cluster:
     def __init__(self, folder):
         self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.slow_epilog = folder / "slow"
+        """While this file exists, a job that has ended stays COMPLETING."""
 
     def call(self, *command):
         done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
@@ -91,13 +98,17 @@ def running():
         folder.chmod(0o755)
         cluster = Cluster(folder)
         ports = []
-        for _ in range(1 + len(NODES)):
+        for _ in range(2 + len(NODES)):
             holder = stack.enter_context(socket.socket())
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind((_net.LOOPBACK, 0))
             ports.append(holder.getsockname()[1])
         (folder / "slurm.conf").write_text(
             CONFIGURATION.format(folder=folder, host=host, ports=ports)
+        )
+        (folder / "epilog").touch(0o755)
+        (folder / "epilog").write_text(
+            f"#!/bin/sh\nwhile [ -e {cluster.slow_epilog} ]; do /bin/sleep 0.1; done\n"
         )
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from ftrt.launch import cli
 from tests.launch.scripts import COUNT_STEPS, SAVE_STEPS, holders, last_step, saved_step
 from tests.launch.slurm import slurm_cluster
 from tests.support.waiting import wait_until
@@ -42,7 +43,8 @@ def test_a_dry_run_prints_sound_scripts_without_the_secret(ftrt, script, tmp_pat
     words = ["slurm", "--dry-run", "--workspace-dir", "new", *flags, script(""), "it's"]
     printed = ftrt(*words, env=env).ends_with(0).stdout
     assert printed.count("#!/bin/sh") == 2 and "open sesame" not in printed
-    for expected in ("--nodes=3", "--gpus-per-node=8", "'--comment=x y'", "NCCL_DEBUG='a b'"):
+    assert printed.count("--nodes=3") == 4  # for sbatch and for srun
+    for expected in ("--gpus-per-node=8", "'--comment=x y'", "NCCL_DEBUG='a b'"):
         assert printed.count(expected) == 2
     assert printed.count("--signal=TERM@30 ") == 2
     assert subprocess.run(["sh", "-n"], input=printed, text=True).returncode == 0
@@ -53,6 +55,7 @@ def test_ranks_on_two_nodes_get_their_variables_and_arguments(slurm, cluster, sc
     path = script("""
         import json
         report = json.dumps({"argv": sys.argv[1:], **os.environ})
+        time.sleep(2 * (os.environ["RANK"] == "3"))  # longer than the site's WaitTime
         Path(f"rank{os.environ['RANK']}").write_text(report)
     """)
     workspace = tmp_path / "100% work 'space'"
@@ -60,7 +63,11 @@ def test_ranks_on_two_nodes_get_their_variables_and_arguments(slurm, cluster, sc
     flags = ["--replicas", 1, "--nodes", 2, "--nproc-per-node", 2, "--workspace-dir", workspace]
     env = {"GLOO_SOCKET_IFNAME": "lo", "FTRT_TIMEOUT_SEC": "9", "FTRT_SECRET": "open sesame"}
     words = ["slurm", *QUICKLY, *flags, "--sbatch=--export=NONE", path, *arguments]
-    slurm(*words, env=env).ends_with(0)
+    profile = {"SBATCH_ARRAY_INX": "1-3", "SBATCH_WAIT": "1", "SBATCH_DISTRIBUTION": "cyclic"}
+    profile |= {"SINFO_PARTITION": "none", "SQUEUE_NAMES": "other", "SBATCH_TIMELIMIT": "9"}
+    launcher = slurm(*words, env=env | profile).ends_with(0)
+    launcher.expect("ignoring SBATCH_ARRAY_INX, SBATCH_DISTRIBUTION, SBATCH_WAIT")
+    launcher.expect("also reads SBATCH_TIMELIMIT=9")
     ranks = [json.loads((workspace / f"rank{rank}").read_text()) for rank in range(4)]
     assert [r["LOCAL_RANK"] + r["GROUP_RANK"] for r in ranks] == ["00", "10", "01", "11"]
     shared = env | {"argv": arguments, "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}
@@ -123,7 +130,7 @@ def test_preemption_and_sigterm_save_the_last_step_and_let_every_rank_clean_up(
     cluster.call("sbatch", *everything, "--wrap=true")
     launcher.expect("replica 0 drained; restarting it")
     (tmp_path / "slow").unlink()
-    assert "PREEMPTED" in cluster.call("squeue", "--states=all", "--format=%T")
+    wait_until(lambda: "PREEMPTED" in cluster.call("squeue", "--states=all", "--format=%T"))
     assert log(0).count("cleaned up") == 2 and saved_step(tmp_path) == last_step(log(0))
 
     wait_until(lambda: "training" in log(1), 90)
@@ -157,7 +164,7 @@ def test_a_pending_job_is_not_dead_and_can_be_cancelled(slurm, cluster, script):
     path = script("")
     words = ["slurm", "--poll-secs", 0.01, "--replicas", 1, "--sbatch=--hold", path]
     launcher = slurm(*words)
-    launcher.expect("started replica")
+    launcher.expect("replica 0 waits in the queue .*: JobHeld")
     slurm("status").ends_with(0)  # which leaves it the time for many polls
     launcher.process.send_signal(signal.SIGINT)
     launcher.ends_with(130)
@@ -172,7 +179,77 @@ def test_failures_give_their_cause_and_status(slurm, script):
     path = script("sys.exit(9)")
     refused = slurm("slurm", "--partition", "nowhere", path).ends_with(1)
     assert "nowhere" in refused.stderr.splitlines()[-1]
-    slurm("slurm", *QUICKLY, "--replicas", 1, "--max-restarts", 0, path).ends_with(9)
+    outer = {"SLURM_JOB_ID": "9999", "SLURM_NTASKS": "7", "SLURM_MEM_PER_CPU": "100"}
+    outer |= {"SLURM_CPU_BIND": "mask_cpu:0x1000", "SRUN_CPUS_PER_TASK": "64"}
+    slurm("slurm", *QUICKLY, "--replicas", 1, "--max-restarts", 0, path, env=outer).ends_with(9)
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "gpus"),
+    [
+        ("", {}, False),
+        ("-p accelerated", {}, True),
+        ("-pmain --part accelerated,main --gres=tmp:1G", {}, True),
+        ("", {"SBATCH_PARTITION": "accelerated"}, True),
+        ("-p accelerated --gres=gpu:1", {}, False),
+        ("-p accelerated", {"SBATCH_GPUS_PER_TASK": "1"}, False),
+    ],
+)
+def test_gpus_follow_the_partition_however_it_is_named(
+    cluster, monkeypatch, capfd, words, variables, gpus
+):
+    for name, value in (cluster.env | variables).items():
+        monkeypatch.setenv(name, value)
+    assert cli.main(["slurm", "--dry-run", f"--sbatch={words}", __file__]) == 0
+    assert ("--gpus-per-node=1" in capfd.readouterr().out) == gpus
+
+
+def test_a_retired_replica_moves_although_its_job_is_stuck_completing(
+    slurm, cluster, script, tmp_path
+):
+    path = script("""
+        Path(f"node{attempt}").write_text(os.environ["SLURMD_NODENAME"])
+        sys.exit(0 if attempt else 86)
+    """)
+    cluster.slow_epilog.touch()
+    try:
+        launcher = slurm("slurm", *QUICKLY, "--replicas", 1, "--sbatch=-x off", path)
+        launcher.expect("restarted replica 0")
+        job = launcher.expect(r"restarted replica 0 \(Slurm job (\d+)")[0]
+        assert "COMPLETING" in [state for _, state in cluster.queue().values()]
+    finally:
+        cluster.slow_epilog.unlink()
+    launcher.ends_with(0)
+    retired = (tmp_path / "node0").read_text()
+    assert (tmp_path / "node1").read_text() != retired
+    excluded = re.search(r"ExcNodeList=(\S+)", cluster.call("scontrol", "show", "job", job))[1]
+    assert set(excluded.split(",")) == {"off", retired}
+
+
+def test_a_warm_replica_restarts_on_its_two_nodes_without_a_new_job(slurm, script, tmp_path):
+    path = script("""
+        from ftrt import _marks
+        was_warm = "wave" in sys.modules
+        import wave
+        _marks.put("committed")
+        print("life", attempt, os.environ["SLURMD_NODENAME"], os.environ["FTRT_JOB"], was_warm)
+        wait_for(f"end{attempt}.{os.environ['RANK']}")
+        sys.exit(5)
+    """)
+    flags = ["--warm", "--replicas", 1, "--nodes", 2, "--max-restarts", 2]
+    launcher = slurm("slurm", *QUICKLY, *flags, path)
+
+    def logged(pattern):
+        (log,) = list(tmp_path.glob("ftrt-slurm/*/*.log")) or [path]
+        return re.findall(pattern, log.read_text())
+
+    wait_until(lambda: len(logged("ready for warm")) == 2, 60)
+    for attempt in range(3):
+        wait_until(lambda n=attempt: len(logged(f"life {n}")) == 2, 30)
+        (tmp_path / f"end{attempt}.{attempt % 2}").touch()
+    launcher.ends_with(5).expect("status 5 in rank 1; restarting it")
+    assert launcher.stderr.count("in place, in Slurm job") == 2
+    assert sorted(logged(r"life 2 (\S+) \S+\+2 True")) == ["first", "second"]
 
 
 def refusing(tmp_path, program):
