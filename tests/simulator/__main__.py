@@ -1,28 +1,11 @@
 """The long mode: python -m tests.simulator --schedules N --seed S, or --replay SEED."""
 
 import argparse
-import gc
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulator.schedule import run_schedule
-
-
-def run_batch(seeds):
-    totals, reached, failures = Counter(), Counter(), {}
-    began = time.process_time()
-    gc.set_threshold(50_000)  # a world is one big cycle, which lives until its schedule ends
-    for seed in seeds:
-        try:
-            counts = run_schedule(seed)
-        except Exception as error:
-            failures[seed] = f"{type(error).__name__}: {error}"
-        else:
-            totals.update(counts)
-            reached.update(name for name, count in counts.items() if count)
-    return totals, reached, failures, time.process_time() - began
+from tests.simulator.schedule import run_batch, run_schedule
 
 
 def main(arguments=None):

@@ -1,6 +1,9 @@
 """One schedule from one seed, with no Hypothesis in the way."""
 
+import gc
 import random
+import time
+from collections import Counter
 
 from tests.simulator.faults import FAULTS, MOMENTS, inject
 from tests.simulator.loops import LOOPS
@@ -43,3 +46,18 @@ def run_schedule(seed, trace=None, shape=None):
     world.counts["commits among faults"] = world.counts["commits"]
     world.recover()
     return world.counts
+
+
+def run_batch(seeds):
+    totals, reached, failures = Counter(), Counter(), {}
+    began = time.process_time()
+    gc.set_threshold(50_000)  # a world is one big cycle, which lives until its schedule ends
+    for seed in seeds:
+        try:
+            counts = run_schedule(seed)
+        except Exception as error:
+            failures[seed] = f"{type(error).__name__}: {error}"
+        else:
+            totals.update(counts)
+            reached.update(name for name, count in counts.items() if count)
+    return totals, reached, failures, time.process_time() - began
