@@ -45,6 +45,7 @@ def soak_one(name: str, directory: Path, total: int, seed: int) -> tuple[Outcome
     count = round(total * part)
     directory.mkdir()
     with Soak(directory, size, ranks, seed) as soak:
+        soak.leave_one()  # a donor's first heal starts its server, which is no leak
         for quarter in range(1, 5):
             soak.strike(count * quarter // 4)
             print(f"{name}: {count * quarter // 4} faults", flush=True)

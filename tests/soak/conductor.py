@@ -79,6 +79,13 @@ class Soak(contextlib.ExitStack):
         if moment == "joining" and (joiner := self._await_news(moment, began)):
             self._end(second, self._begin(second, [joiner, *job.replicas.values()])[1])
 
+    def leave_one(self):
+        """Kill all but the last replica at once, which must then heal them all."""
+        self.job.await_everyone()
+        *others, _ = self.job.replicas.values()
+        for _, fault in [self._begin(faults.kill, [replica]) for replica in others]:
+            self._end(faults.kill, fault)
+
     def _begin(self, kind, candidates):
         job = self.job
         if kind in faults.ENDING:
