@@ -15,6 +15,7 @@ from collections.abc import Callable
 from ftrt import _hang, _marks
 from ftrt.coord.messages import Finished
 from ftrt.coord.net.admin import fetch_status
+from ftrt.coord.status import ReplicaStatus
 from ftrt.train.core.client import Client
 
 _STDERR = 2
@@ -63,14 +64,15 @@ class Watchdog:
 
     def _has_job_moved_on(self) -> bool:
         """Until then this replica may hold the only state, or every replica may be as slow."""
-        if (address := self._client.settings.lighthouse_address) is None:
-            return False
-        try:
-            replicas = fetch_status(address).replicas
-        except (OSError, ValueError):
-            return False
         # One step ahead proves nothing: this replica may be about to commit it too.
-        return any(r.up_to_date and r.step > self._client.rank.version.step + 1 for r in replicas)
+        beyond = self._client.rank.version.step + 1
+        return any(replica.up_to_date and replica.step > beyond for replica in self._replicas())
+
+    def _replicas(self) -> list[ReplicaStatus]:
+        with contextlib.suppress(OSError, ValueError):
+            if address := self._client.settings.lighthouse_address:
+                return fetch_status(address).replicas
+        return []
 
     def _end(self, stuck_s: float) -> None:
         client = self._client
@@ -96,4 +98,6 @@ class Watchdog:
         if client.settings.world_size > 1:
             time.sleep(2 * self._tick_s)  # the other ranks dump their stacks too
         client.leave(cause)
-        client.link.close()  # which waits until that has been sent
+        # That is sent in the background, and has no answer.
+        while any(replica.replica_id == client.name for replica in self._replicas()):
+            time.sleep(0.05)
