@@ -10,7 +10,7 @@ import pytest
 from ftrt.coord import LighthouseServer
 from ftrt.launch.chaos import Chaos
 from ftrt.launch.chaos_target import SlurmTarget
-from ftrt.launch.slurm import cluster as slurm_cluster
+from ftrt.launch.slurm.commands import Slurm
 from ftrt.launch.slurm.record import FORMAT, Record, RecordFile
 from ftrt.launch.supervisor import Ledger
 from tests.launch.scripts import holders
@@ -114,11 +114,11 @@ def test_a_slurm_job_that_is_ending_does_not_count_as_a_survivor(
     start(*names)
     states, cancelled = ["COMPLETING", "RUNNING"], []
 
-    def slurm(program, *words):
+    def slurm(self, program, *words):
         cancelled.extend(words if program == "scancel" else ())
-        return "".join(f"{i} {state} tag-{i}.0\n" for i, state in enumerate(states))
+        return [f"{i} {state} tag-{i}.0 None" for i, state in enumerate(states)]
 
-    monkeypatch.setattr(slurm_cluster, "call", slurm)
+    monkeypatch.setattr(Slurm, "call", slurm)
     file = RecordFile(tmp_path, "name")
     with file.locked():
         file.save(Record(FORMAT, "tag", [], Ledger("ours", {}), address))

@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -250,6 +252,22 @@ def test_a_warm_replica_restarts_on_its_two_nodes_without_a_new_job(slurm, scrip
     launcher.ends_with(5).expect("status 5 in rank 1; restarting it")
     assert launcher.stderr.count("in place, in Slurm job") == 2
     assert sorted(logged(r"life 2 (\S+) \S+\+2 True")) == ["first", "second"]
+
+
+def test_ftrt_run_spans_the_nodes_of_an_allocation(cluster, script, tmp_path):
+    path = script("""
+        print("rank", os.environ["RANK"], "on", os.environ["SLURMD_NODENAME"], "in life", attempt)
+        sys.exit(0 if attempt else 1)
+    """)
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        master = f"127.0.0.1:{holder.getsockname()[1]}"
+        flags = f"--nodes 2 --node-rank $SLURM_NODEID --master-addr {master}"
+        launch = ["sh", "-c", f'exec "$0" -m ftrt run {flags} "$1"', sys.executable, path]
+        env = os.environ | cluster.env | {"FTRT_SECRET": "s", "XDG_RUNTIME_DIR": str(tmp_path)}
+        output = subprocess.check_output(["srun", "-N2", "--wait=0", *launch], env=env, text=True)
+    assert "rank 0 on first in life 1" in output and "rank 1 on second in life 1" in output
 
 
 def refusing(tmp_path, program):
