@@ -15,6 +15,7 @@ from benchmarks import harness
 SECTIONS = {
     "round": "The cost of a round",
     "ddp_step": "A step, against plain DDP",
+    "trainer_step": "A step of Hugging Face's Trainer",
     "recovery": "Recovery from a kill",
     "warm": "Warm restarts",
     "heal": "Healing",

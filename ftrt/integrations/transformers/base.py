@@ -44,7 +44,12 @@ class InJob(transformers.Trainer):
             with replaced(self, _works_for_all=True):
                 results.append(method(*args, **kwargs))
 
-        manager.once(call)
+        try:
+            manager.once(call)
+        except RuntimeError as error:
+            if self.args.world_size > 1:
+                error.add_note(f"ftrt: call {call.__name__}() in every rank, not in the first only")
+            raise
         return results[-1]
 
     def _batch_alone(self) -> contextlib.AbstractContextManager[None]:

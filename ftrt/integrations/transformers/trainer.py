@@ -173,6 +173,7 @@ class TrainerMixin(Saving, Evaluating):
         for share in self._data:  # here a joiner gets the job's state
             if state.global_step == self._initial_global_step:
                 callbacks.set_reporting(manager.participating_rank() == 0)
+                self._warn_of_idle_replicas(manager.num_participants())
             if self._is_over():
                 break
             if self.args.eval_on_start and not progress.evaluated_at_start:
@@ -185,6 +186,17 @@ class TrainerMixin(Saving, Evaluating):
                 self._end_step(epoch, *self._update())
                 if self._is_over():
                     break
+
+    def _warn_of_idle_replicas(self, replicas: int) -> None:
+        if (
+            replicas > (busy := self.args.gradient_accumulation_steps)
+            and self.state.is_world_process_zero
+        ):
+            logger.warning(
+                "the replicas divide a step's gradient_accumulation_steps, which is %d, so %d of "
+                "the %d have nothing to do: make it a multiple of their number",
+                *(busy, replicas - busy, replicas),
+            )
 
     def _is_over(self) -> bool:
         state = self.state

@@ -2,7 +2,10 @@
 
 import json
 import os
+import runpy
 import signal
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import peft
 import tokenizers
 import torch
 import transformers
+from accelerate import ParallelismConfig
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
@@ -24,6 +28,7 @@ from transformers import (
 from transformers.trainer_callback import ExportableState
 from trl import SFTConfig, SFTTrainer
 
+import ftrt
 from ftrt.integrations.transformers import Trainer, TrainerMixin
 from tests.support.waiting import wait_until
 
@@ -73,14 +78,15 @@ class Faults(TrainerCallback):
 
     def __init__(self, trainer, kills):
         self.trainer, self.kills = trainer, kills if in_job() else {}
-        for event in ("on_substep_end", "on_step_begin", "on_prediction_step", "on_save"):
+        for event in ("on_step_begin", "on_prediction_step", "on_save"):
             setattr(self, event, lambda args, state, *_, e=event, **__: self.reach(e, state))
 
     def reach(self, event, state):
         if self.kills.get(replica()) == (event, state.global_step) and not restarted():
             die()
 
-    def on_train_begin(self, *_, **__):
+    def on_train_begin(self, args, state, control, model, **_):
+        model.register_forward_hook(lambda *_: self.reach(model.training and "forward", state))
         if restarted():
             Path(f"back-{replica()}").touch()
 
@@ -183,7 +189,7 @@ def train(trainer, kills=None, resume=None, patience=None):
     }
 
 
-def lm_trainer(lora=False, stream=None, base=None, backwards=False, **arguments):
+def lm_trainer(lora=False, base=None, backwards=False, **arguments):
     model = tiny_llama()
     if lora:
         model = peft.get_peft_model(model, lora_config())
@@ -247,3 +253,132 @@ def sft(kills=None, **arguments):
         peft_config=lora_config(),
     )
     return train(trainer, kills)
+
+
+def customised(**arguments):
+    class ShortEpochs(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step % 2 == 0
+
+    totals = dict.fromkeys(("samples", "right", "tokens"), 0)
+
+    def metrics(prediction, compute_result):
+        totals["samples"] += len(prediction.losses[: len(prediction.label_ids)])
+        totals["right"] += (prediction.predictions[:, :-1] == prediction.label_ids[:, 1:]).sum()
+        totals["tokens"] += prediction.inputs["attention_mask"].sum()
+        return dict(totals) if compute_result else None
+
+    trainer = lm_trainer(**arguments)
+    trainer.compute_metrics = metrics
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
+    trainer.add_callback(ShortEpochs)
+    return train(trainer)
+
+
+def dying_writer(**arguments):
+    class Noting(transformers.Trainer):
+        def _save(self, output_dir, state_dict=None):
+            super()._save(output_dir, state_dict)
+            if in_job() and self.state.global_step == 6 and not Path("died").exists():
+                Path("died").touch()
+                Path(output_dir, "model.safetensors").write_text("half")
+                assert not Path("out/checkpoint-6").exists()
+                die()
+            note("saved", what=Path(output_dir).name)
+
+        def init_hf_repo(self):
+            pass
+
+        def _push_from_checkpoint(self, folder):
+            note("pushed", what=[folder, Path(folder, "trainer_state.json").exists()])
+
+    class Tolerant(TrainerMixin, Noting):
+        def save_model(self, output_dir, _internal_call=False):
+            super().save_model(output_dir, _internal_call=True)  # which pushes nothing
+
+    class Stock(Noting):
+        def save_model(self, output_dir, _internal_call=False):
+            super().save_model(output_dir, _internal_call=True)
+
+    trainer = lm_trainer(base=Tolerant if in_job() else Stock, push_to_hub=True, **arguments)
+    return train(trainer, kills={0: ("in _save", 6)})
+
+
+def drained(at=5):
+    class Draining(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            ftrt.Checkpointer(trainer.manager, "drained", every=1000)
+
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    trainer = lm_trainer()
+    trainer.add_callback(Draining)
+    try:
+        return train(trainer)
+    except SystemExit as stopped:
+        return stopped.code
+
+
+def error_of(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except (ValueError, RuntimeError) as error:
+        return " ".join([str(error), *getattr(error, "__notes__", ())])
+    return "nothing was raised"
+
+
+def refusals():
+    def build(arguments, **attributes):
+        args = TrainingArguments(**DEFAULTS | arguments)
+        vars(args).update(attributes)  # for those that need other packages or devices
+        return Trainer(tiny_llama(), args)
+
+    named = {
+        "fp16": {"fp16": True},
+        "auto_find_batch_size": {"auto_find_batch_size": True},
+        "split_batches": {"accelerator_config": {"split_batches": True}},
+        "batch_rebalance": {"train_sampling_strategy": "batch_rebalance"},
+        "dataloader_in_order": {"dataloader_in_order": False},
+        "save_on_each_node": {"save_on_each_node": True},
+        "enable_jit_checkpoint": {"enable_jit_checkpoint": True},
+        "adalomo": {"optim": "adalomo"},
+        "galore_adamw": {"optim": "galore_adamw"},
+        "version": {"fsdp": True, "fsdp_config": {"version": 1}},
+        "parallelism_config": {"parallelism_config": ParallelismConfig()},
+    }
+    errors = {name: error_of(build, arguments) for name, arguments in named.items()}
+    errors["deepspeed"] = error_of(build, {}, deepspeed="zero3.json")
+    errors["DataParallel"] = error_of(build, {}, _n_gpu=2)
+    errors["hyperparameter_search"] = error_of(build({}).hyperparameter_search)
+    os.environ["WORLD_SIZE"] = "2"
+    errors["use_cpu"] = error_of(build, {"use_cpu": False})
+    return errors
+
+
+def twice():
+    trainer = lm_trainer(max_steps=1)
+    trainer.train()
+    return error_of(trainer.train)
+
+
+def guarded():
+    trainer = lm_trainer(max_steps=1)
+    trainer.train()
+    if trainer.is_world_process_zero():
+        return error_of(trainer.save_model)
+    return None
+
+
+def example():
+    text = "\n\n".join(" ".join(f"w{token}" for token in row) for row in rows(60, 0))
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_llama().save_pretrained(folder)
+        tiny_tokenizer().save_pretrained(folder)
+        Path(folder, "text").write_text(text)
+        sys.argv[1:] = ["--model", folder, "--text", f"{folder}/text", "--out", "out"]
+        sys.argv += ["--steps", "4", "--evaluate-every", "2", "--held-out", "9"]
+        if not in_job():
+            ftrt.integrations.transformers.Trainer = transformers.Trainer
+        runpy.run_path(str(Path(__file__).parents[3] / "examples/finetune_trainer.py"))

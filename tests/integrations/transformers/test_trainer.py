@@ -3,43 +3,14 @@
 import json
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-TIMES = ("runtime", "per_second", "preparation_time")
-EVERY_3 = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
-
-
-def timeless(log):
-    flat = {name: value for name, value in log.items() if not name.endswith(TIMES)}
-    return flat | flat.pop("eval_report", {})
-
-
-def assert_as_stock(results, stock, processes=3, tolerance=2e-5):
-    assert len(results) == processes, "every replica must be there at the end"
-    for result in results:
-        torch.testing.assert_close(result["weights"], results[0]["weights"], rtol=0, atol=0)
-        torch.testing.assert_close(result["weights"], stock["weights"], rtol=0, atol=tolerance)
-        for ours, theirs in zip(result["logs"], stock["logs"], strict=True):
-            assert timeless(ours) == pytest.approx(timeless(theirs), rel=tolerance, abs=tolerance)
-        for name in ("counts", "step", "best"):
-            assert result[name] == stock[name]
-
-
-def files(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*") if "ftrt_" not in path.name}
-
-
-def assert_same_files(run, weights="model.safetensors"):
-    ours, stock = run.directory / "job", run.directory / "stock"
-    for folder in ("out", "final"):
-        assert files(ours / folder) == files(stock / folder)
-    saved = [load_file(folder / "final" / weights) for folder in (ours, stock)]
-    torch.testing.assert_close(*saved, rtol=0, atol=2e-5)
-
-
-def notes(folder, name):
-    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+from tests.integrations.transformers.compare import (
+    EVERY_3,
+    assert_as_stock,
+    assert_same_files,
+    notes,
+    timeless,
+)
 
 
 def test_a_language_model_through_the_death_of_the_replica_that_reports(run):
@@ -47,7 +18,7 @@ def test_a_language_model_through_the_death_of_the_replica_that_reports(run):
     options |= {"include_num_input_tokens_seen": "non_padding", "eval_on_start": True}
     stock = run.stock("lm", **options)
     assert min(log.get("grad_norm", 1) for log in stock["logs"]) > 0.5, "it must clip"
-    assert_as_stock(run.job("lm", deaths=1, kills={0: ("on_substep_end", 3)}, **options), stock)
+    assert_as_stock(run.job("lm", deaths=1, kills={0: ("forward", 3)}, **options), stock)
     assert_same_files(run)
 
     ours, theirs = (notes(run.directory / name, "reported") for name in ("job", "stock"))
@@ -82,7 +53,7 @@ def test_trl_logs_the_metrics_of_all_replicas(run):
     options = EVERY_3 | {"metric_for_best_model": "mean_token_accuracy", "logging_steps": 4}
     stock = run.stock("sft", **options)
     assert {"entropy", "num_tokens", "mean_token_accuracy"} < stock["logs"][1].keys()
-    assert_as_stock(run.job("sft", deaths=1, kills={2: ("on_step_begin", 3)}, **options), stock)
+    assert_as_stock(run.job("sft", deaths=1, kills={2: ("forward", 3)}, **options), stock)
     assert_same_files(run, "adapter_model.safetensors")
 
 
@@ -91,5 +62,52 @@ def test_replicas_of_two_ranks(run, fsdp):
     options = EVERY_3 | {"load_best_model_at_end": True, "include_num_input_tokens_seen": "all"}
     stock = run.stock("lm", gradient_accumulation_steps=6, num_train_epochs=3, **options)
     options |= {"gradient_accumulation_steps": 3, "num_train_epochs": 3, "fsdp": fsdp}
-    results = run.job("lm", 2, 2, deaths=1, kills={1: ("on_step_begin", 2)}, **options)
+    results = run.job("lm", 2, 2, deaths=1, kills={1: ("forward", 2)}, **options)
     assert_as_stock(results, stock, processes=4)
+
+
+def test_bf16_autocasts_and_gives_the_stock_result_to_its_rounding(run):
+    options = {"bf16": True, "num_train_epochs": 1, "logging_steps": 1}
+    stock, exact = run.stock("lm", **options), run.stock("lm", **options | {"bf16": False})
+    results = run.job("lm", 2, **options)
+    assert_as_stock(results, stock, processes=2, tolerance=5e-3)
+    ours, rounded, unrounded = (result["logs"][0]["loss"] for result in (results[0], stock, exact))
+    assert abs(ours - rounded) < abs(ours - unrounded) / 10
+
+
+def test_a_loss_that_ignores_the_count_is_averaged_and_metrics_need_no_shared_folder(run):
+    options = {"max_steps": 3, "dataloader_drop_last": True}
+    stock = run.stock("classifier", **options)
+    results = run.job("classifier", 2, own_folder=True, plain_loss=False, **options)
+    assert_as_stock(results, stock, processes=2)
+    assert not list(run.directory.glob("job/out*/_ftrt*"))
+
+
+def test_label_smoothing_batch_metrics_and_a_callback_that_ends_epochs(run):
+    options = {"label_smoothing_factor": 0.1, "batch_eval_metrics": True}
+    options["include_for_metrics"] = ["inputs", "loss"]
+    stock = run.stock("customised", **options)
+    assert stock["step"] == 4 and stock["logs"][-1]["eval_samples"] == 20
+    assert_as_stock(run.job("customised", 2, **options), stock, processes=2)
+
+
+def test_what_it_cannot_honour_is_refused_by_name(run):
+    errors = run.stock("refusals")
+    assert len(errors) == 15
+    for name, error in errors.items():
+        assert "does not support" in error and name in error
+
+
+def test_a_second_train_in_one_job_is_refused(run):
+    assert "does not support a second train()" in run.job("twice", 1)[0]
+
+
+def test_the_example_gives_what_it_does_with_the_stock_import(run):
+    run.stock("example")
+    run.job("example", 2)
+    states = [run.directory / name / "out/trainer_state.json" for name in ("job", "stock")]
+    ours, stock = (json.loads(state.read_text())["log_history"] for state in states)
+    assert [log["step"] for log in stock if "eval_loss" in log] == [2, 4]
+    assert [timeless(log) for log in ours] == [
+        pytest.approx(timeless(log), rel=1e-5) for log in stock
+    ]
