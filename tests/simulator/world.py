@@ -85,7 +85,7 @@ class World:
         self.shape, self.rng, self.trace = shape, random.Random(seed), trace
         self.now = 0.0
         self.seconds_apart = 0.0
-        """For how long some replica has been cut off from the others."""
+        """For how long some replica has been cut off in a way that no probe sees."""
         self.counts, self.events = Counter(), []
         self.truth = Truth(self)
         self.common_start = Weights("common")
@@ -178,7 +178,7 @@ class World:
 
     def tick(self):
         self.now += TICK_S
-        self.seconds_apart += TICK_S * any(replica.unreachable for replica in self.replicas)
+        self.seconds_apart += TICK_S * any(r.unreachable and r.answers_probes for r in self.replicas)
         if not (self.lighthouse.dead or self.lighthouse.frozen):
             self.lighthouse.tick()
         for process in self.processes:
