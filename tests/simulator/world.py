@@ -178,7 +178,9 @@ class World:
 
     def tick(self):
         self.now += TICK_S
-        self.seconds_apart += TICK_S * any(r.unreachable and r.answers_probes for r in self.replicas)
+        self.seconds_apart += TICK_S * any(
+            r.unreachable and r.answers_probes for r in self.replicas
+        )
         if not (self.lighthouse.dead or self.lighthouse.frozen):
             self.lighthouse.tick()
         for process in self.processes:
