@@ -31,6 +31,10 @@ class Attempt:
     def __init__(self, trainer: Trainer, results: Results, metrics: MetricStates) -> None:
         self._trainer, self._results, self._metrics = trainer, results, metrics
         self._loop = trainer.fit_loop.epoch_loop
+        # Lightning divides each loss by the batches of a full step, and the loader takes their
+        # mean. One of the two is best undone on the loss, but in 16 bits that could overflow.
+        scales = getattr(trainer.precision_plugin, "scaler", None) is not None
+        self._factor = 1 if scales else trainer.accumulate_grad_batches
         self.reports: list[Report] = []
         self.batch: Any = None
         self.outputs: dict[str, Any] = {}
@@ -54,6 +58,12 @@ class Attempt:
                 scalars = {name: value for name, value in self.outputs.items() if _is_scalar(value)}
                 self.reports.append(Report(batch_idx, notes, updates, scalars, trainer.should_stop))
             trainer.should_stop = stopping
+
+    def finish_gradients(self, batches: int) -> None:
+        if batches != self._factor:
+            for parameter in self._trainer.lightning_module.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(batches / self._factor)
 
     @contextmanager
     def _at(self, batch_idx: int) -> Iterator[None]:
@@ -81,8 +91,7 @@ class Attempt:
             result = loop.automatic_optimization._training_step(arguments)
             if result.closure_loss is None:
                 return {}
-            # Lightning has divided it by the step's batches, and so will the loader.
-            loss = result.closure_loss * trainer.accumulate_grad_batches
+            loss = result.closure_loss * self._factor
             call._call_strategy_hook(trainer, "backward", loss, trainer.optimizers[0])
         return result.asdict()
 

@@ -30,10 +30,15 @@ def check_loaders(given: list[Any]) -> DataLoader[Any]:
 
 def elastic(manager: ftrt.Manager, trainer: Trainer, given: DataLoader[Any]) -> ftrt.ElasticLoader:
     options = {name: getattr(given, name) for name in _OPTIONS}
-    sampler, dataset, batches = given.sampler, given.dataset, int(trainer.num_training_batches)
+    sampler: Any = given.sampler
+    dataset: Any = given.dataset
+    batches = int(trainer.num_training_batches)
     shuffle = type(sampler) is RandomSampler
-    if type(sampler) not in (SequentialSampler, RandomSampler) or given.batch_size is None:
-        refuse("a sampler of your own", "not yet")
+    plain = shuffle and not sampler.replacement and len(sampler) == len(dataset)
+    if not (plain or type(sampler) is SequentialSampler) or given.batch_size is None:
+        refuse("a sampler or batch_sampler of your own", "use batch_size= and shuffle=")
+    if batches < len(given) and shuffle and not trainer.fast_dev_run:
+        refuse("limit_train_batches with shuffle=True", "use a Subset")
     if batches < len(given):
         dataset = Subset(dataset, range(batches * given.batch_size))
     epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else _ENDLESS

@@ -42,7 +42,7 @@ class FitLoop(_FitLoop):
         self._warned = False
         self._state: State | None = None
         self._resumed: dict[str, Any] | None = None
-        self.trainer.callbacks.insert(0, _AfterValidation(strategy))
+        self.trainer.callbacks.insert(0, _AroundValidation(strategy))
 
     def setup_data(self) -> None:
         if self._combined_loader is not None:
@@ -70,11 +70,13 @@ class FitLoop(_FitLoop):
             return
         trainer, strategy = self.trainer, self._strategy
         self._per_step = trainer.accumulate_grad_batches
-        self.metrics = MetricStates(trainer.lightning_module, trainer.global_rank == 0)
+        self.metrics = MetricStates(trainer.lightning_module)
         self._state = state = State(self, strategy)
         if self._resumed is not None:
             state.resume(self._resumed)
+        completed = self.epoch_progress.current.completed
         self.on_run_start()
+        self.epoch_progress.current.completed = completed  # Lightning skips a resumed epoch's end
         state.register()
 
         # Asking for a share is where a heal or a Checkpointer may replace the whole state. A job
@@ -89,6 +91,7 @@ class FitLoop(_FitLoop):
         with strategy.together():
             self._finish_what_was_begun()
             self.on_run_end()
+        self.metrics.sync_ranks(True)
 
     # Epochs.
 
@@ -207,7 +210,8 @@ class FitLoop(_FitLoop):
             trainer.should_stop = trainer.should_stop or report.should_stop
             own = move_data_to_device(report.outputs, self._strategy.root_device)
             if report is reports[-1]:
-                self._update(own.get("loss"), len(reports))
+                attempt.finish_gradients(len(reports))
+                self._update(own.get("loss"))
             progress.increment_processed()
             loop.update_lr_schedulers("step", update_plateau_schedulers=False)
             if progress.is_last_batch:
@@ -220,11 +224,7 @@ class FitLoop(_FitLoop):
                 self._end_epoch()
                 break
 
-    def _update(self, loss: Tensor | None, batches: int) -> None:
-        if batches < self._per_step:  # Lightning divides a short step by the length of a full one
-            for parameter in self.trainer.lightning_module.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(batches / self._per_step)
+    def _update(self, loss: Tensor | None) -> None:
         losses = [loss]
 
         def closure() -> Tensor | None:
@@ -233,17 +233,19 @@ class FitLoop(_FitLoop):
         self.epoch_loop.automatic_optimization._optimizer_step(self.batch_idx, closure)
 
     def _call_batch_end(self, outputs: dict[str, Any], batch: Any, stepped: bool) -> None:
-        trainer, everyone = self.trainer, self.trainer.callbacks
-        if not stepped:  # these act on steps, and each look at the clock must be agreed on
-            trainer.callbacks = [c for c in everyone if not isinstance(c, ModelCheckpoint | Timer)]
+        """ModelCheckpoint comes after the module, so that a resumed job has missed no hook."""
+        trainer, arguments = self.trainer, (outputs, batch, self.batch_idx)
+        module = trainer.lightning_module
+        last = [c for c in trainer.callbacks if isinstance(c, ModelCheckpoint | Timer)]
         self.results.batch, self.results.batch_size = batch, None
-        try:
-            call._call_callback_hooks(trainer, "on_train_batch_end", outputs, batch, self.batch_idx)
-        finally:
-            trainer.callbacks = everyone
-        call._call_lightning_module_hook(
-            trainer, "on_train_batch_end", outputs, batch, self.batch_idx
-        )
+        before, module._current_fx_name = module._current_fx_name, "on_train_batch_end"
+        for callback in trainer.callbacks:
+            if callback not in last:
+                callback.on_train_batch_end(trainer, module, *arguments)
+        module.on_train_batch_end(*arguments)
+        for callback in last if stepped else ():  # once a step, as all must agree on the time
+            callback.on_train_batch_end(trainer, module, *arguments)
+        module._current_fx_name = before
 
     def _end_batch(self) -> None:
         connector = self.trainer._logger_connector
@@ -253,12 +255,21 @@ class FitLoop(_FitLoop):
         self.epoch_loop.on_advance_end(self._data_fetcher)
 
 
-class _AfterValidation(Callback):
+class _AroundValidation(Callback):
     """The first of the callbacks, so that the others see the same metrics in every replica."""
 
     def __init__(self, strategy: "Strategy") -> None:
         self._strategy = strategy
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if _in_training(trainer):
+            trainer.fit_loop.metrics.sync_ranks(True)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if _in_training(trainer):
             agree_on_metrics(trainer, self._strategy.agree)
+            trainer.fit_loop.metrics.sync_ranks(False)
+
+
+def _in_training(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 logger = logging.getLogger("ftrt")
@@ -98,13 +99,13 @@ def _sums(result: Metric) -> dict[str, Any]:
 
 
 class MetricStates:
-    """The same for the module's torchmetrics. Rank 0 holds the sums, since they add up ranks."""
+    """The same for the module's torchmetrics."""
 
-    def __init__(self, module: LightningModule, holds_sums: bool) -> None:
-        self._holds_sums = holds_sums
+    def __init__(self, module: LightningModule) -> None:
         found = {n: m for n, m in module.named_modules() if isinstance(m, Metric)}
         self._shared = {n: m for n, m in found.items() if m._defaults and _can_add_up(m)}
         self._unwarned = {n: m for n, m in found.items() if not _can_add_up(m)}
+        self._trained: set[str] = set()
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[dict[str, Any]]:
@@ -131,8 +132,9 @@ class MetricStates:
                 )
 
     def apply(self, updates: dict[str, Any]) -> None:
-        for name, (count, state) in updates.items() if self._holds_sums else ():
+        for name, (count, state) in updates.items():
             metric = self._shared[name]
+            self._trained.add(name)
             sums = metric.metric_state
             for key, part in move_data_to_device(state, metric.device).items():
                 if isinstance(held := sums[key], list):
@@ -140,14 +142,29 @@ class MetricStates:
                 else:
                     sums[key] = _COMBINE[metric._reductions[key]](held, part)
             _load(metric, (metric.update_count + count, sums))
+            _sync_ranks(metric, False)
+
+    def sync_ranks(self, validating: bool) -> None:
+        """In training each rank holds the job's sums, so `compute()` must not add the ranks up."""
+        for name in self._trained:
+            _sync_ranks(self._shared[name], validating)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _state(metric) for name, metric in self._shared.items()}
+        return {name: _state(self._shared[name]) for name in self._trained}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, metric in self._shared.items():
-            if self._holds_sums and name in state:
-                _load(metric, move_data_to_device(state[name], metric.device))
+        self._trained = state.keys() & self._shared.keys()
+        for name in self._trained:
+            _load(self._shared[name], move_data_to_device(state[name], self._shared[name].device))
+        self.sync_ranks(False)
+
+
+def _sync_ranks(metric: Metric, wanted: bool) -> None:
+    metric.distributed_available_fn = jit_distributed_available if wanted else _never
+
+
+def _never() -> bool:
+    return False
 
 
 _COMBINE: dict[object, Callable[[Tensor, Tensor], Tensor]] = {

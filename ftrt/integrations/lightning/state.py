@@ -37,7 +37,10 @@ class State:
     def register(self) -> None:
         manager, module = self._strategy.manager, self._trainer.lightning_module
         _unpack(self._save())  # what cannot move fails now, and not in the first heal
-        for key, owner in {"model": module, "optimizer": self._trainer.optimizers[0]}.items():
+        owners = {"model": module, "optimizer": self._trainer.optimizers[0]}
+        if (scaler := getattr(self._trainer.precision_plugin, "scaler", None)) is not None:
+            owners["scaler"] = scaler  # so that the manager knows that overflows are ordinary
+        for key, owner in owners.items():
             manager.register_state_dict_fn(key, owner.load_state_dict, owner.state_dict)
         manager.register_state_dict_fn("trainer", self._heal, self._save)
 

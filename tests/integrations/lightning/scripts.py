@@ -1,7 +1,10 @@
 """What a user would write. Each function uses ftrt's Strategy if it is run as part of a job."""
 
+import fractions
 import os
+import runpy
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -25,6 +28,7 @@ def in_job():
 
 def samples(count, seed, flipped=0):
     x = torch.randn(count, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    x = x.to(torch.get_default_dtype())
     y = (x[:, 0] > 0).long() + (x[:, 1] > 0)
     y[:flipped] = 2 - y[:flipped]
     return TensorDataset(x, y)
@@ -41,8 +45,9 @@ class Classifier(L.LightningModule):
         self.scores = torchmetrics.MetricCollection(
             {name: kind("multiclass", num_classes=3) for name, kind in scores.items()}
         )
+        self.count = torchmetrics.SumMetric()
         self.register_buffer("epochs_begun", torch.zeros(()))
-        self.batches_seen = 0
+        self.batches_seen, self.skipped = 0, None
 
     def on_train_epoch_start(self):
         self.smoothing = 0.1 / (1 + self.current_epoch)  # in no checkpoint
@@ -54,17 +59,21 @@ class Classifier(L.LightningModule):
         loss = nn.functional.cross_entropy(logits, y, label_smoothing=self.smoothing)
         self.log("loss", loss, on_step=True, on_epoch=True, prog_bar=True)
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max", sync_dist=True)
+        if batch_idx == self.skipped:  # Lightning lets a batch be skipped
+            return None
         if batch_idx == 1:  # only one replica ever sees this name
             self.log("second", loss, on_step=False, on_epoch=True)
         self.accuracy(logits, y)
         self.log("accuracy", self.accuracy, on_step=True, on_epoch=True)
+        self.count.update(len(y))
+        self.log("count", self.count, on_step=False, on_epoch=True)
         self.scores.update(logits, y)
         self.log_dict(self.scores, on_step=False, on_epoch=True)
         return loss
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.batches_seen += 1
-        self.log("returned", outputs["loss"], on_step=False, on_epoch=True, reduce_fx="sum")
+        self.log("returned", outputs.get("loss", 0.0), on_step=False, on_epoch=True, reduce_fx="sum")
 
     def validation_step(self, batch, batch_idx):
         loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -73,7 +82,7 @@ class Classifier(L.LightningModule):
     test_step = validation_step
 
     def configure_optimizers(self):
-        adam = torch.optim.AdamW(self.parameters(), self.hparams.lr)
+        adam = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.hparams.lr)
         schedules = torch.optim.lr_scheduler
         config = {
             "step": lambda: {
@@ -102,16 +111,16 @@ class Classifier(L.LightningModule):
 
 
 class Faults(L.Callback):
-    """The first replica to get to `place` at `step` dies, and is back two steps later."""
+    """The replica that writes dies at `place` after `step` steps, and soon comes back."""
 
-    def __init__(self, place=None, step=None, how=signal.SIGKILL, writer=True):
-        self.place, self.step, self.how, self.writer = place, step, how, writer
+    def __init__(self, place=None, step=None, how=signal.SIGKILL):
+        self.place, self.step, self.how = place, step, how
         self.steps = []
         """Those that this process took part in, and with how many replicas."""
 
     def at(self, place, trainer):
         due = in_job() and place == self.place and trainer.global_step == self.step
-        if due and (place == "save" or trainer.is_global_zero == self.writer):
+        if due and (place == "save" or trainer.is_global_zero):
             try:
                 Path("died").touch(exist_ok=False)
             except FileExistsError:
@@ -162,6 +171,39 @@ class Checkpoints(L.Callback):
         ftrt.Checkpointer(trainer.strategy.manager, "job-state", every=2)
 
 
+class Averaging(callbacks.WeightAveraging):
+    def __init__(self):
+        super().__init__(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.7))
+
+
+class Thawing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer, initial_denom_lr=2)
+
+
+class StopsInOneBatch(L.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        trainer.should_stop |= (trainer.current_epoch, batch_idx) == (1, 5)
+
+
+class OneFastClock(callbacks.Timer):
+    """Only in the second replica is the time up, from step 5 on."""
+
+    def __init__(self):
+        super().__init__("01:00:00:00")
+
+    def setup(self, trainer, *_, **__):
+        self.trainer = trainer
+
+    def time_elapsed(self, stage="train"):
+        fast = os.environ["REPLICA_GROUP_ID"] == "1" and self.trainer.global_step >= 5
+        return 1e6 * (fast or self.trainer.global_step >= 8)
+
+
 def new_trainer(**options):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0 if not int(os.environ.get("ATTEMPT", 0)) else 1)
@@ -184,6 +226,8 @@ def fit(
     checkpointer=False,
     loader="training_loader",
     extras=(),
+    scaler=False,
+    skipped=None,
     **options,
 ):
     faults = Faults(*fault)
@@ -193,8 +237,14 @@ def fit(
     if patience:
         hooks.append(callbacks.EarlyStopping("val_loss", patience=patience))
     options = {"logger": CSVLogger("."), "plugins": [WatchedIO(faults)]} | options
+    if scaler:  # it overflows at first, and again whenever it has grown
+        growing = torch.amp.GradScaler("cpu", 2.0**22, growth_interval=2)
+        options["plugins"].append(L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", growing))
     trainer = new_trainer(callbacks=hooks, **options)
+    if "mixed" in trainer.precision:
+        torch.set_default_dtype(torch.float32)
     module = Classifier(schedule)
+    module.skipped = skipped
     held_out = DataLoader(samples(16, seed=1, flipped=4), batch_size=4)
     trainer.fit(module, globals()[loader](), held_out, ckpt_path=ckpt_path)
     trainer.save_checkpoint("after.ckpt")
@@ -204,5 +254,91 @@ def fit(
         "place": (trainer.global_step, trainer.current_epoch, module.batches_seen),
         "lr": trainer.optimizers[0].param_groups[0]["lr"],
         "best": os.path.relpath(saver.best_model_path or "."),
+        "scaler": trainer.precision_plugin.state_dict(),
         "steps": faults.steps,
     }
+
+
+def example(killed_at, arguments):
+    """examples/train_lightning.py, with a replica killed after so many steps."""
+    faults = Faults("backward", killed_at) if killed_at else Faults()
+    L.LightningModule.configure_callbacks = lambda _: [faults]
+    torch.set_default_dtype(torch.float64)
+    sys.argv[1:] = arguments
+    names = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "train_lightning.py"))
+    names["trainer"].validate(dataloaders=names["held_out"], ckpt_path="best")
+    return {"weights": names["trainer"].lightning_module.state_dict(), "steps": faults.steps}
+
+
+class Manual(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+
+class TakesIterator(Classifier):
+    def training_step(self, dataloader_iter): ...
+
+
+class WithLBFGS(Classifier):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters())
+
+
+class ClosesTwice(Classifier):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        closure()
+        optimizer.step(closure)
+
+
+class SkipsTheEpoch(Classifier):
+    def on_train_batch_start(self, *_):
+        return -1
+
+
+class SavesAnObject(L.Callback):
+    def state_dict(self):
+        return {"when": fractions.Fraction(1, 2)}
+
+
+def refusals():
+    """For each thing that is refused: the error, and the steps that were trained before it."""
+    torch.set_default_dtype(torch.float64)
+    loader, with_callback = training_loader(), lambda callback: {"callbacks": [callback]}
+    cases = {
+        "automatic_optimization=False": {"module": Manual(), "accumulate_grad_batches": 1},
+        "dataloader_iter": {"module": TakesIterator()},
+        "LBFGS": {"module": WithLBFGS()},
+        "closure twice": {"module": ClosesTwice()},
+        "returning -1": {"module": SkipsTheEpoch()},
+        "reload_dataloaders_every_n_epochs": {"reload_dataloaders_every_n_epochs": 1},
+        "val_check_interval": {"val_check_interval": {"minutes": 1}},
+        "sync_batchnorm": {"sync_batchnorm": True},
+        "devices=2": {"devices": 2},
+        "num_nodes": {"num_nodes": 2},
+        "AsyncCheckpointIO": {"plugins": [L.pytorch.plugins.AsyncCheckpointIO()]},
+        "GradientAccumulationScheduler": {
+            **with_callback(callbacks.GradientAccumulationScheduler({1: 2})),
+            "accumulate_grad_batches": 1,
+        },
+        "LearningRateFinder": with_callback(callbacks.LearningRateFinder()),
+        "StochasticWeightAveraging": with_callback(callbacks.StochasticWeightAveraging(0.1)),
+        "save_on_exception": with_callback(callbacks.ModelCheckpoint(save_on_exception=True)),
+        "fractions.Fraction": with_callback(SavesAnObject()),
+        "several training loaders": {"loader": [loader, loader]},
+        "a generator as the training loader": {"loader": (batch for batch in loader)},
+        "a second fit": {"fits": 2, "limit_train_batches": 0},
+    }
+    errors = {}
+    for name, options in cases.items():
+        module, given = options.pop("module", Classifier()), options.pop("loader", loader)
+        fits, quiet = options.pop("fits", 1), {"logger": False, "enable_progress_bar": False}
+        trainer = new_trainer(strategy=Strategy(), max_epochs=1, **quiet, **options)
+        try:
+            for _ in range(fits):
+                trainer.fit(module, given)
+        except Exception as error:
+            errors[name] = f"{type(error).__name__}: {error}", trainer.global_step
+        else:
+            errors[name] = None
+    return errors

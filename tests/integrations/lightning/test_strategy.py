@@ -6,6 +6,8 @@ import signal
 import pytest
 import torch
 
+from ftrt.launch.demo_text import load_text
+
 BEST_TWO = {"monitor": "val_loss", "save_top_k": 2, "save_last": True}
 
 
@@ -69,3 +71,104 @@ def test_with_the_writing_replica_lost_a_job_trains_logs_saves_and_stops_as_one_
     assert stock["place"][0] > 12
     assert_one_left_and_came_back(ranks)
     assert_same_run(run, ranks, stock)
+
+
+def test_with_two_ranks_in_a_replica(run):
+    options = {"max_epochs": 6, "saving": {"save_last": "link", "every_n_train_steps": 4}}
+    stock = run.stock(**options)
+    ranks = run.job(replicas=2, ranks=2, fault=("backward", 4), **options)
+    assert_one_left_and_came_back(ranks, replicas=2)
+    assert_same_run(run, ranks, stock)
+
+
+def test_callbacks_that_keep_weights_or_thaw_layers_carry_on_in_a_joiner(run):
+    options = {"max_steps": 17, "extras": ["Averaging", "Thawing"], "schedule": "epoch"}
+    options |= {"val_check_interval": 3, "saving": BEST_TWO, "limit_train_batches": 9, "skipped": 6}
+    stock = run.stock(**options)
+    ranks = run.job(replicas=2, fault=("backward", 5), **options)
+    assert_one_left_and_came_back(ranks, replicas=2)
+    assert_same_run(run, ranks, stock)
+
+
+def test_a_gradient_scaler_skips_the_same_steps(run):
+    stock = run.stock(max_epochs=5, scaler=True, gradient_clip_val=0.3)
+    ranks = run.job(replicas=2, fault=("backward", 4), max_epochs=5, scaler=True, gradient_clip_val=0.3)
+    assert stock["scaler"]["scale"] < 2**22
+    for rank in ranks:
+        assert rank["scaler"] == stock["scaler"]
+        torch.testing.assert_close(rank["weights"], stock["weights"], rtol=0, atol=1e-3)
+
+
+def test_all_stop_together_when_one_batch_or_one_clock_says_so(run):
+    stock = run.stock(max_epochs=4, extras=["StopsInOneBatch"])
+    assert stock["place"] == (4, 2, 16)
+    assert_same_run(run, run.job(max_epochs=4, extras=["StopsInOneBatch"]), stock)
+
+    ranks = run.job(folder="timed", replicas=2, max_epochs=4, extras=["OneFastClock"])
+    assert 5 <= ranks[0]["place"][0] <= 8
+    assert_same_result(ranks, ranks[0])
+
+
+@pytest.mark.parametrize(
+    ("saving", "options", "step"),
+    [
+        ({"every_n_train_steps": 1}, {}, 4),
+        ({"every_n_train_steps": 1}, {}, 6),
+        ({}, {}, 6),
+        ({}, {"val_check_interval": 7}, 4),
+    ],
+    ids=["in mid-epoch", "before an epoch's end", "in an epoch's end", "in mid-step"],
+)
+def test_a_job_that_resumes_a_lightning_checkpoint_ends_as_an_unbroken_run(
+    run, saving, options, step
+):
+    options |= {"max_epochs": 4, "schedule": "plateau"}
+    stock = run.stock(**options)
+    saving |= {"save_top_k": -1, "dirpath": "saved", "filename": "{step}"}
+    run.job(replicas=1, folder="first", saving=saving, **options)
+    path = run.directory / "first" / "saved" / f"step={step}.ckpt"
+    ranks = run.job(replicas=2, ckpt_path=path, **options)
+    assert ranks[0]["steps"][0][0] == step + 1
+    assert_same_result(ranks, stock)
+    ours, theirs = rows_of(run.directory / "job"), rows_of(run.directory / "stock")
+    assert len(ours) > 8
+    assert ours == [pytest.approx(row, abs=1e-6) for row in theirs[-len(ours) :]]
+
+
+def test_a_job_goes_on_from_a_checkpoint_of_the_stock_trainer_that_max_steps_ended(run):
+    run.stock(folder="first", max_steps=4, saving={"dirpath": "."})
+    (path,) = (run.directory / "first").glob("epoch*.ckpt")
+    assert_same_result(run.job(replicas=2, max_steps=8, ckpt_path=path), run.stock(max_steps=8))
+
+
+def test_a_checkpointer_resumes_the_job_and_its_log(run):
+    stock = run.stock(max_steps=10)
+    run.job(replicas=2, max_steps=4, checkpointer=True)
+    ranks = run.job(replicas=3, max_steps=10, checkpointer=True)
+    assert ranks[0]["steps"][0][0] == 5
+    assert_same_result(ranks, stock)
+    losses = [
+        [row["loss_step"] for row in rows_of(run.directory / folder) if "loss_step" in row]
+        for folder in ("job", "stock")
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-9)
+
+
+def test_the_example_gives_the_same_model_through_a_kill_as_in_one_replica(run, tmp_path):
+    (text := tmp_path / "text").write_text(load_text()[:3200])
+    arguments = ["--text", str(text), "--epochs", "6"]
+    (alone,) = run.job("example", "alone", replicas=1, killed_at=0, arguments=arguments)
+    ranks = run.job("example", killed_at=3, arguments=arguments)
+    assert_one_left_and_came_back(ranks)
+    for rank in ranks:
+        torch.testing.assert_close(rank["weights"], alone["weights"], rtol=0, atol=1e-9)
+    ours, theirs = (rows_of(tmp_path / name / "lightning_run") for name in ("job", "alone"))
+    assert len(ours) > 12 and ours == [pytest.approx(row, abs=1e-9) for row in theirs]
+
+
+def test_what_it_cannot_honour_is_refused_by_name_before_any_step(run):
+    for name, outcome in run.stock("refusals").items():
+        assert outcome, f"{name} was accepted"
+        error, steps = outcome
+        assert error.startswith("MisconfigurationException: ftrt's Strategy does not support")
+        assert name in error and steps == 0

@@ -3,12 +3,12 @@
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import signal
 import socket
 import sys
 from pathlib import Path
 
-from tests.integrations.lightning import scripts
 from tests.support.waiting import wait_until
 
 RESTARTED = (-signal.SIGKILL, 143)
@@ -20,7 +20,7 @@ def _rank(script, folder, options, variables, name):
     output = os.open(f"{name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, sys.stdout.fileno())
     os.dup2(output, sys.stderr.fileno())
-    Path(f"{name}.result").write_bytes(pickle.dumps(getattr(scripts, script)(**options)))
+    Path(f"{name}.result").write_bytes(pickle.dumps(script(**options)))
 
 
 def run(script, folder, options, job=None, replicas=1, ranks=1):
@@ -29,6 +29,7 @@ def run(script, folder, options, job=None, replicas=1, ranks=1):
             port = holder.getsockname()[1]
         shared = {"FTRT_REPLICAS": replicas, "REPLICA_GROUP_ID": replica, "ATTEMPT": attempt}
         shared |= {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        shared |= {"LOCAL_WORLD_SIZE": ranks, "GLOO_SOCKET_IFNAME": "lo"}
         started = []
         for rank in range(ranks):
             variables = job | shared | {"RANK": rank, "LOCAL_RANK": rank} if job else {}
@@ -53,6 +54,7 @@ def run(script, folder, options, job=None, replicas=1, ranks=1):
                 raise AssertionError(f"replica {replica} exited with {codes}")
         return all(p.exitcode == 0 for processes in running.values() for p in processes)
 
+    script = pkgutil.resolve_name(script)
     for old in folder.glob("*.result"):
         old.unlink()
     attempts = dict.fromkeys(range(replicas), 0)

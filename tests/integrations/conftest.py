@@ -1,17 +1,16 @@
-"""Lightning takes seconds to import, so one process does that, and forks all the others."""
+"""A trainer takes seconds to import, so one process does that, and forks all the others."""
 
-import importlib
 import itertools
 import traceback
 
 import pytest
 
 from ftrt.coord import LighthouseServer
+from tests.integrations import jobs
 from tests.support.processes import Processes, listen, tell
 
 
 def _serve():
-    jobs = importlib.import_module("tests.integrations.lightning.jobs")
     while True:
         try:
             tell((jobs.run(**listen()), None))
@@ -26,14 +25,15 @@ def forker():
 
 
 class Runs:
-    """Runs a function of `scripts.py`, and gives what each of its processes returned."""
+    """Runs a function of the `scripts.py` beside the test, and gives what its processes return."""
 
-    def __init__(self, forker, directory):
+    def __init__(self, forker, module, directory):
+        self._module = module
         self._forker, self.directory, self._numbers = forker, directory, itertools.count()
 
     def _run(self, script, folder, options, **shape):
         (folder := self.directory / folder).mkdir(exist_ok=True)
-        self._forker.say({"script": script, "folder": folder, "options": options, **shape})
+        self._forker.say({"script": f"{self._module}:{script}", "folder": folder, "options": options, **shape})
         results, error = self._forker.hear(timeout=110)
         assert error is None, error
         return results
@@ -51,5 +51,5 @@ class Runs:
 
 
 @pytest.fixture
-def run(forker, tmp_path):
-    return Runs(forker, tmp_path)
+def run(forker, request, tmp_path):
+    return Runs(forker, f"{request.module.__package__}.scripts", tmp_path)
