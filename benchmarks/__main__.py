@@ -16,6 +16,7 @@ SECTIONS = {
     "round": "The cost of a round",
     "ddp_step": "A step, against plain DDP",
     "trainer_step": "A step of Hugging Face's Trainer",
+    "lightning_accelerate": "Lightning and Accelerate",
     "recovery": "Recovery from a kill",
     "warm": "Warm restarts",
     "heal": "Healing",

@@ -33,7 +33,9 @@ class Runs:
 
     def _run(self, script, folder, options, **shape):
         (folder := self.directory / folder).mkdir(exist_ok=True)
-        self._forker.say({"script": f"{self._module}:{script}", "folder": folder, "options": options, **shape})
+        self._forker.say(
+            {"script": f"{self._module}:{script}", "folder": folder, "options": options, **shape}
+        )
         results, error = self._forker.hear(timeout=110)
         assert error is None, error
         return results

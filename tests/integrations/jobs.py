@@ -1,5 +1,6 @@
 """Forks a job's ranks, and restarts a replica that is killed or drains, as a launcher would."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -55,6 +56,7 @@ def run(script, folder, options, job=None, replicas=1, ranks=1):
         return all(p.exitcode == 0 for processes in running.values() for p in processes)
 
     script = pkgutil.resolve_name(script)
+    gc.freeze()  # or each child would copy the whole heap as it collects garbage
     for old in folder.glob("*.result"):
         old.unlink()
     attempts = dict.fromkeys(range(replicas), 0)

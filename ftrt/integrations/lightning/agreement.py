@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -60,7 +61,9 @@ def _length(row: bytearray) -> int:
     return int.from_bytes(row[:_LENGTH_BYTES])
 
 
-def _from_tensor(tensor: object) -> msgspec.msgpack.Ext:
+def _from_tensor(tensor: object) -> object:
+    if isinstance(tensor, np.generic):
+        return tensor.item()
     if not isinstance(tensor, Tensor):
         raise TypeError(f"a {type(tensor).__name__} cannot be sent to the other replicas")
     parts = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.tolist()

@@ -74,10 +74,10 @@ class FitLoop(_FitLoop):
         self._state = state = State(self, strategy)
         if self._resumed is not None:
             state.resume(self._resumed)
+        state.register()
         completed = self.epoch_progress.current.completed
         self.on_run_start()
         self.epoch_progress.current.completed = completed  # Lightning skips a resumed epoch's end
-        state.register()
 
         # Asking for a share is where a heal or a Checkpointer may replace the whole state. A job
         # that stops early asks once more too, so that a checkpoint that is due gets written.
@@ -204,6 +204,7 @@ class FitLoop(_FitLoop):
             progress.is_last_batch = report.batch_idx + 1 == self.max_batches
             progress.increment_ready()
             progress.increment_started()
+            self.results.batch = attempt.batch
             self.metrics.apply(report.metric_updates)
             for note in report.notes:
                 self.results.apply(note)
@@ -237,7 +238,6 @@ class FitLoop(_FitLoop):
         trainer, arguments = self.trainer, (outputs, batch, self.batch_idx)
         module = trainer.lightning_module
         last = [c for c in trainer.callbacks if isinstance(c, ModelCheckpoint | Timer)]
-        self.results.batch, self.results.batch_size = batch, None
         before, module._current_fx_name = module._current_fx_name, "on_train_batch_end"
         for callback in trainer.callbacks:
             if callback not in last:

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.utilities import _log_hyperparams
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
 import ftrt
@@ -29,9 +30,10 @@ class Writer:
         self._numbered = [
             logger
             for logger in trainer.loggers
-            if isinstance(logger, CSVLogger | TensorBoardLogger) and logger._version is None
+            if isinstance(logger, CSVLogger | TensorBoardLogger)
+            and logger._version in (None, SLURMEnvironment.job_id())
         ]
-        """Those that choose their folder, such as version_3, by what is on the disk."""
+        """Those that choose their folder, such as version_3, by the disk or by their Slurm job."""
         for logger in trainer.loggers:
             log = functools.partial(self._log, logger, logger.log_metrics)
             logger.log_metrics = log

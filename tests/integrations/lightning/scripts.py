@@ -73,7 +73,9 @@ class Classifier(L.LightningModule):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.batches_seen += 1
-        self.log("returned", outputs.get("loss", 0.0), on_step=False, on_epoch=True, reduce_fx="sum")
+        self.log(
+            "returned", outputs.get("loss", 0.0), on_step=False, on_epoch=True, reduce_fx="sum"
+        )
 
     def validation_step(self, batch, batch_idx):
         loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -209,6 +211,7 @@ def new_trainer(**options):
     torch.manual_seed(0 if not int(os.environ.get("ATTEMPT", 0)) else 1)
     defaults = {"accelerator": "cpu", "enable_model_summary": False, "log_every_n_steps": 1}
     defaults |= {"strategy": Strategy() if in_job() else "auto", "accumulate_grad_batches": 4}
+    defaults |= {"enable_progress_bar": False}
     return L.Trainer(**defaults | options)
 
 
@@ -332,7 +335,7 @@ def refusals():
     errors = {}
     for name, options in cases.items():
         module, given = options.pop("module", Classifier()), options.pop("loader", loader)
-        fits, quiet = options.pop("fits", 1), {"logger": False, "enable_progress_bar": False}
+        fits, quiet = options.pop("fits", 1), {"logger": False}
         trainer = new_trainer(strategy=Strategy(), max_epochs=1, **quiet, **options)
         try:
             for _ in range(fits):

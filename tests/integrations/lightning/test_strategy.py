@@ -73,6 +73,12 @@ def test_with_the_writing_replica_lost_a_job_trains_logs_saves_and_stops_as_one_
     assert_same_run(run, ranks, stock)
 
 
+def test_more_replicas_than_batches_get_a_warning_and_the_same_result(run):
+    options = {"max_steps": 12, "accumulate_grad_batches": 1}
+    assert_same_run(run, run.job(replicas=2, **options), run.stock(**options))
+    assert "ranks have nothing to do" in (run.directory / "job" / "0.0.log").read_text()
+
+
 def test_with_two_ranks_in_a_replica(run):
     options = {"max_epochs": 6, "saving": {"save_last": "link", "every_n_train_steps": 4}}
     stock = run.stock(**options)
@@ -92,7 +98,9 @@ def test_callbacks_that_keep_weights_or_thaw_layers_carry_on_in_a_joiner(run):
 
 def test_a_gradient_scaler_skips_the_same_steps(run):
     stock = run.stock(max_epochs=5, scaler=True, gradient_clip_val=0.3)
-    ranks = run.job(replicas=2, fault=("backward", 4), max_epochs=5, scaler=True, gradient_clip_val=0.3)
+    ranks = run.job(
+        replicas=2, fault=("backward", 4), max_epochs=5, scaler=True, gradient_clip_val=0.3
+    )
     assert stock["scaler"]["scale"] < 2**22
     for rank in ranks:
         assert rank["scaler"] == stock["scaler"]
@@ -127,7 +135,7 @@ def test_a_job_that_resumes_a_lightning_checkpoint_ends_as_an_unbroken_run(
     saving |= {"save_top_k": -1, "dirpath": "saved", "filename": "{step}"}
     run.job(replicas=1, folder="first", saving=saving, **options)
     path = run.directory / "first" / "saved" / f"step={step}.ckpt"
-    ranks = run.job(replicas=2, ckpt_path=path, **options)
+    ranks = run.job(replicas=2, ckpt_path=path, enable_progress_bar=True, **options)
     assert ranks[0]["steps"][0][0] == step + 1
     assert_same_result(ranks, stock)
     ours, theirs = rows_of(run.directory / "job"), rows_of(run.directory / "stock")
