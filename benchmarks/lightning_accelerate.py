@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Row
@@ -129,7 +130,7 @@ def _start(stack: contextlib.ExitStack, trainer: str, ours: bool, sizes: list[in
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(PROCESSES))
     script = f"import {__spec__.name} as b; b._worker(*{[trainer, ours, *sizes]!r})"
     folder, workers = stack.enter_context(tempfile.TemporaryDirectory()), []
-    log = stack.enter_context(tempfile.TemporaryFile("w+"))
+    log = stack.enter_context(Path(folder, "log").open("w+"))  # noqa: SIM115 (the stack closes it)
     for index in range(PROCESSES):
         place = dict.fromkeys(["REPLICA_GROUP_ID"] if ours else ["RANK", "LOCAL_RANK"], str(index))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import lightning as L
+import s3fs  # noqa: F401 (or Lightning would import it in each process, as that saves)
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
