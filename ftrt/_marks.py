@@ -15,6 +15,7 @@ Mark = Literal[
     "late",  # it got `JobFinished`
     "retired",  # it got `Retired`
     "hung",  # it was ended for being stuck
+    "bad_batch",  # it stopped at a batch that would fail after a restart too
     "committed",  # it committed a step
     "left",  # its script was done with training, with no error
     "drained",  # it was asked to leave

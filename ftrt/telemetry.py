@@ -4,7 +4,7 @@ import functools
 import logging
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ftrt import _env
 
@@ -13,13 +13,26 @@ if TYPE_CHECKING:
 
 __all__ = ["mirror_loggers", "setup_logger"]
 
-EventKind = Literal["quorum", "commit", "heal", "error", "partition", "stall", "timeout"]
+_Change = Literal["quorum", "heal", "mend", "overlap", "quota"]
+_Trouble = Literal[
+    "error",
+    "partition",
+    "stall",
+    "timeout",
+    "blame",
+    "sick",
+    "retired",
+    "bad_batch",
+    "outlier",
+    "cold",
+]
+EventKind = Literal[_Change, "commit", _Trouble]
 Measurement = Literal[
     "round_seconds", "reduction_seconds", "reduction_bytes", "heal_seconds", "heal_bytes"
 ]
 
-_TOPICS = {"quorum": "quorums", "heal": "quorums", "commit": "commits", "error": "errors"}
-_TOPICS |= dict.fromkeys(["partition", "stall", "timeout"], "errors")
+_TOPICS = dict.fromkeys(get_args(_Change), "quorums") | {"commit": "commits"}
+_TOPICS |= dict.fromkeys(get_args(_Trouble), "errors")
 _loggers = {kind: [logging.getLogger(f"ftrt_{topic}")] for kind, topic in _TOPICS.items()}
 _RECORD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 

@@ -5,19 +5,22 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from datetime import timedelta
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
 import h11
+from torch import Tensor
 
 from ftrt import _args, _net
-from ftrt.ckpt import codec, frames, manifest, wire
+from ftrt.ckpt import codec, dtensor, frames, manifest, tree, wire
 from ftrt.ckpt.decoder import Decoder
 from ftrt.ckpt.http_server import Offer, StateServer
 from ftrt.ckpt.manifest import BadStream
 from ftrt.ckpt.transport import CheckpointTransport, Progress, T, seconds
+from ftrt.comm.streams import wait_for_current_streams
 from ftrt.errors import Refused
 
 
@@ -77,16 +80,34 @@ class HTTPTransport(CheckpointTransport[T]):
         self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta
     ) -> None:
         """Offer the state until `disallow_checkpoint`. Copies nothing and returns at once."""
-        server = self._listening()
-        patience = max(seconds(timeout), self._timeout)
-        try:
-            state = codec.encode(state_dict, self._allow_pickle)
-        except Exception as error:
-            server.offer(Offer(step, str(error), patience))
-            raise
+        server, patience = self._listening(), max(seconds(timeout), self._timeout)
+        state = self._encode(step, state_dict, patience)
         # A later joiner of the same export may have begun to read before this call.
         if not server.is_offering(step, state):
             server.offer(Offer(step, state, patience))
+
+    def _offer_while_training(
+        self,
+        step: int,
+        state_dict: T,
+        timeout: timedelta,
+        live: list[Tensor],
+        unchanged: Callable[[], bool],
+    ) -> None:
+        """Copy all but the `live` tensors. A transfer fails unless they are still `unchanged`."""
+        patience = max(seconds(timeout), self._timeout)
+        state = self._encode(step, state_dict, patience)
+        shared = {_memory_of(tensor) for tensor in live if tree.is_dense(tensor)}
+        tensors = [t if _memory_of(t) in shared else t.clone() for t in state.tensors]
+        wait_for_current_streams(tensors)
+        self._listening().offer(Offer(step, replace(state, tensors=tensors), patience, unchanged))
+
+    def _encode(self, step: int, state_dict: T, patience: float) -> codec.Encoded:
+        try:
+            return codec.encode(state_dict, self._allow_pickle)
+        except Exception as error:
+            self._listening().offer(Offer(step, str(error), patience))
+            raise
 
     def disallow_checkpoint(self) -> None:
         if (server := self._server) is not None:
@@ -120,6 +141,11 @@ class HTTPTransport(CheckpointTransport[T]):
         self.abort()
         if server is not None:
             server.close(wait)
+
+
+def _memory_of(tensor: Tensor) -> tuple[object, int]:
+    local = dtensor.local(tensor.detach())
+    return local.device, local.untyped_storage().data_ptr()
 
 
 class _Fetch:

@@ -14,6 +14,7 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -37,6 +38,8 @@ class Offer:
     state: Encoded | str
     """The state, or why it could not be encoded."""
     timeout: float
+    unchanged: Callable[[], bool] = lambda: True
+    """Asked once a stream has been read. Without its trailer, the joiner loads nothing."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     transfers: wire.Connections = field(default_factory=wire.Connections)
 
@@ -144,7 +147,8 @@ class StateServer:
             for frame in share:
                 joiner.send(frames.memory(stage.gather(frame)))
             offer.transfers.check()
-            joiner.send(wire.TRAILER)
+            if offer.unchanged():
+                joiner.send(wire.TRAILER)
 
     def _await_offer(self, sock: socket.socket, step: int) -> Offer | None:
         """An offer at `step` or later, or None once the joiner has hung up."""

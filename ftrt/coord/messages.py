@@ -17,6 +17,7 @@ MAX_CAUSE_LENGTH = 2000
 MAX_PARTS = 256
 MAX_PROBED = 32
 MAX_RESULT_LENGTH = 30_000
+MAX_BATCHES = 2**20
 
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)]
 Cause = Annotated[str, msgspec.Meta(max_length=MAX_CAUSE_LENGTH)]
@@ -24,12 +25,17 @@ Result = Annotated[str, msgspec.Meta(max_length=MAX_RESULT_LENGTH)]
 Parts = Annotated[int, msgspec.Meta(ge=1, le=MAX_PARTS)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 Names = Annotated[tuple[Name, ...], msgspec.Meta(min_length=1, max_length=MAX_REPLICAS)]
+BatchCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCHES)]
+Batches = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_BATCHES)]
+"""Places among the batches of one step."""
 FaultKind = Literal["own", "export", "transfer", "timeout", "collective", "others"]
 """Of several faults, the kind listed first is reported. Only "own" is certainly the replica's
 doing, and only "others" certainly is not."""
 DrainCause = Literal["signal", "handler", "call", "operator"]
 """SIGTERM; SIGTERM that the script handles too; `manager.drain()`; `ftrt drain`."""
-RemarkKind = Literal["stall", "timeout"]
+RemarkKind = Literal["stall", "timeout", "sick", "retired", "bad_batch", "outlier", "cold"]
+Need = Literal["nothing", "mend", "drop"]
+"""What a share needs at its end."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -51,12 +57,16 @@ class Roster(Record, frozen=True):
     names: Names
     senior: Count = 0
     """The place of the member that has been in the quorums longest. It writes the checkpoints."""
+    quotas: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_REPLICAS)] = ()
+    """Each member's batches in a full step, unless they are dealt evenly."""
 
     def __post_init__(self) -> None:
         if len(self.keys) != len(self.names):
             raise ValueError("a roster needs one name for each key")
         if self.senior >= len(self.keys):
             raise ValueError("a roster's senior must be one of its members")
+        if self.quotas and len(self.quotas) != len(self.keys):
+            raise ValueError("a roster needs one quota for each key, or none")
 
 
 class Fault(Record, frozen=True):
@@ -82,6 +92,37 @@ class Profile(Record, frozen=True):
     """How many replicas the launcher started; a job's first round waits for them."""
     patience_s: Seconds = 60.0
     """How long one of its heals may go without progress."""
+
+
+class Claim(Record, frozen=True):
+    """What a replica's loader says of the step that it asks for."""
+
+    batches: BatchCount
+    usual: BatchCount
+    """The batches of a full step."""
+    ranks: BatchCount = 1
+    """How many batches the replica computes at a time."""
+    batch_s: Seconds = 0.0
+    """How long that takes; 0 until it is known."""
+    overlaps: bool = False
+    """It can compute the step with no group, and mend it afterwards."""
+    held: Batches | None = None
+    """In a mend: the batches whose gradients it has kept."""
+    suspect: bool = False
+    """Those gradients are not finite, or a batch could not be loaded."""
+
+
+class Allotment(Record, frozen=True):
+    """The batches that one replica has yet to compute, in a step that is or will be mended."""
+
+    batches: Batches
+    place: Count | None
+    """Among the contributors. None for a suspect, and for a joiner while the others compute."""
+    contributors: Count
+    first: Count = 0
+    """The first contributor's place in the roster."""
+    retrial: bool = False
+    """There are suspects, so if the result is bad again, the batches are to blame."""
 
 
 # From a replica to the lighthouse.
@@ -127,6 +168,14 @@ class Ask(Message, frozen=True):
     """How long that turn's failed collective waited."""
     passes: Count = 0
     """Between a rank and its manager server: how many steps it has run, dropped ones included."""
+    claim: Claim | None = None
+    resigned: bool = False
+    """Its last attempt succeeded, but it did not commit, so the others may still do so."""
+
+    @property
+    def mends(self) -> bool:
+        """If so, it goes on with the step that it has begun."""
+        return self.claim is not None and self.claim.held is not None
 
 
 class Withdraw(Message, frozen=True):
@@ -171,6 +220,17 @@ class Train(Message, frozen=True):
     """A replica is behind, so the next round must block to let state move."""
     unchecked: bool = False
     """Not every member has asked. The step commits only if a reduction shows them all alive."""
+    allotment: Allotment | None = None
+    """Only when some members hold part of the step already."""
+
+
+class Compute(Message, frozen=True):
+    """Begin the step with no group, while a joiner loads. A mend then brings everyone together."""
+
+    turn: Count
+    name: Name
+    """The same for all who compute this step."""
+    allotment: Allotment
 
 
 class SitOut(Message, frozen=True):
@@ -203,7 +263,7 @@ class Resume(Message, frozen=True):
     turn: Count
 
 
-Answer = Train | SitOut | Export | Send | Receive | Resume
+Answer = Train | Compute | SitOut | Export | Send | Receive | Resume
 
 
 # Notices, which can come at any time.
@@ -336,6 +396,16 @@ class Vote(Message, frozen=True):
     fault: Fault | None
 
 
+class Review(Message, frozen=True):
+    """At the end of a share. The manager server sends back the sum of all ranks' reviews."""
+
+    turn: Count
+    need: Need
+    kept: bool = False
+    """It still has its own gradients. A mend needs those of every rank."""
+    suspect: bool = False
+
+
 class CanLeave(Message, frozen=True):
     point: Count
 
@@ -377,9 +447,8 @@ class Dismiss(Message, frozen=True):
     replica_id: str
 
 
-FromReplica = Hello | Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit | Probed | Remark
+_PassedOn = Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit | Remark
+FromReplica = _PassedOn | Hello | Probed
 ToReplica = Answer | Notice | Deal | Outcome | Probe
-FromRank = (
-    Join | Ask | Withdraw | Fail | Heartbeat | Leave | Vote | Drain | CanLeave | Interlude | Quit
-) | Remark
-ToRank = ToReplica | Verdict | LeaveAt
+FromRank = _PassedOn | Join | Vote | Review | Drain | CanLeave
+ToRank = ToReplica | Verdict | Review | LeaveAt

@@ -63,6 +63,7 @@ class Exit(NamedTuple):
     chosen: bool | None = None
     """None if its script did not choose a replica after the last step."""
     retired: bool = False
+    bad_batch: bool = False
 
     @classmethod
     def killed(cls, replica: int, how: str = "was killed") -> "Exit":
@@ -75,6 +76,7 @@ class Exit(NamedTuple):
             return Exit.killed(self.replica, "hung")._replace(committed="committed" in marks)
         unfinished = "left" not in marks and "late" not in marks
         return self._replace(
+            bad_batch="bad_batch" in marks,
             came_late="late" in marks,
             committed="committed" in marks,
             left="left" in marks,
@@ -392,6 +394,9 @@ class Supervisor:
         if self.is_over():
             slot.state = "given up"
             self._say(f"{news} after training had ended")
+        elif exit.bad_batch:
+            slot.state = "given up"
+            self._say(f"{news}; it is not restarted, since it would meet the same bad batch")
         elif exit.retired and not self._can_change_machines:
             slot.state = "given up"
             self._say(f"{news}; it is not restarted, since this machine may be faulty")

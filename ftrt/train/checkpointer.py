@@ -239,6 +239,14 @@ class Checkpointer(Participant):
                 self._writer.snapshot(call.source)
                 self._writer.finish()
 
+    def at_halt(self) -> None:
+        version = self._rank.version
+        if version.step and version is not self._resumed:
+            try:
+                self._write_now(version.step)
+            except OSError as error:  # the error that halts the job matters more
+                logger.error("%s: %s", self._runtime.name, error)
+
     def close(self) -> None:
         try:
             self._end_audit()

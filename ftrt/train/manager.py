@@ -15,7 +15,7 @@ import torch
 from torch.distributed import ReduceOp
 from torch.futures import Future
 
-from ftrt import _args, _env, _limits
+from ftrt import _args, _env, _limits, _marks
 from ftrt.ckpt import CheckpointTransport, HTTPTransport
 from ftrt.comm import ProcessGroup
 from ftrt.comm.default import default_group
@@ -326,6 +326,8 @@ class Manager:
         self._wait_at_shutdown = wait
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
         runtime, client = self.ftrt_runtime, self._client
+        if error is not None and error is runtime.halted_by:
+            _marks.put("bad_batch")
         with resources:
             try:
                 if error is None or isinstance(error, SystemExit):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ftrt._torch.autograd import version
+from ftrt.ckpt import tree
 from ftrt.train.core.interface import Attempt, Event, Participant, Runtime
 
 logger = logging.getLogger("ftrt")
@@ -66,6 +67,11 @@ class Updates(Participant):
     def audited(self) -> Iterator[Tensor]:
         for group in getattr(self._optim, "param_groups", ()):
             yield from group["params"]
+
+    def updated(self) -> Iterator[Tensor]:
+        yield from self.audited()
+        for _, tensor in tree.tensors(list(getattr(self._optim, "state", {}).values())):
+            yield tensor
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self.audited() if p.grad is not None]

@@ -262,8 +262,8 @@ def count_waits(loop, folder):
 @pytest.mark.parametrize(
     ("loop", "expected"),
     [
-        (with_a_loader, []),
-        (with_a_loader_and_kept_gradients, ["data/share.py"]),
+        (with_a_loader, ["core/batch.py"]),  # to learn whether the gradients are finite
+        (with_a_loader_and_kept_gradients, ["data/share.py", "core/batch.py"]),
         (with_a_scaler, ["accelerator/test_steps.py"]),  # GradScaler.step's own
         (with_an_unused_layer, ["gradients/reducer.py"]),
         (with_an_audit_of_two_devices, ["core/audit.py"]),

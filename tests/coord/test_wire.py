@@ -29,6 +29,7 @@ PLAIN = {
     type(None): st.none(),
     m.FaultKind: st.sampled_from(get_args(m.FaultKind)),
     m.RemarkKind: st.sampled_from(get_args(m.RemarkKind)),
+    m.Need: st.sampled_from(get_args(m.Need)),
     m.DrainCause: st.sampled_from(get_args(m.DrainCause)),
     m.Roster: st.lists(names, min_size=1, max_size=3)
     .map(tuple)
@@ -37,7 +38,7 @@ PLAIN = {
 
 
 def values(kind):
-    if kind == m.Parts:
+    if kind in (m.Parts, m.BatchCount):
         return st.sampled_from([1, 2, m.MAX_PARTS])
     if get_origin(kind) is Annotated:
         return values(get_args(kind)[0])

@@ -3,6 +3,7 @@
 from ftrt.coord.messages import (
     Abort,
     Ask,
+    Compute,
     Deal,
     Drain,
     Export,
@@ -13,6 +14,7 @@ from ftrt.coord.messages import (
     LeaveAt,
     Probe,
     Receive,
+    Review,
     Send,
     SitOut,
     Train,
@@ -22,7 +24,7 @@ from tests.simulator.network import CLOSED, Pipe
 
 MOMENTS = (
     *(Hello, Ask, Train, SitOut, Export, Send, Receive, Vote, Abort),
-    *(Leave, LeaveAt, Handover, Interlude, Deal, Probe),
+    *(Leave, LeaveAt, Handover, Interlude, Deal, Probe, Compute, Review),
 )
 """A schedule can hold its next fault back until one of these has just arrived."""
 
@@ -247,6 +249,18 @@ def corrupt(world, process):
         # The audit cannot always tell which replica is the damaged one.
         for replica in world.replicas:
             replica.has_excuse = True
+
+
+@on(leaders, weight=2)
+def change_pace(world, leader):
+    leader.replica.batch_s = world.rng.choice((0.05, 0.1, 0.3))
+
+
+@on(leaders, weight=4)
+def bad_device(world, leader):
+    replica = leader.replica
+    if (replica.sick_in_pass or 0) < min(process.passes for process in replica.ranks):
+        replica.sick_in_pass = max(process.passes for process in replica.ranks) + 1
 
 
 def _mishap(name, victims, weight):

@@ -2,7 +2,7 @@
 
 from ftrt.coord.messages import Deal, Task
 from ftrt.train.core.machine import Event
-from tests.simulator import loops
+from tests.simulator import sharing
 from tests.simulator.network import TICK_S
 from tests.simulator.training import QUORUM_TIMEOUT_S
 from tests.simulator.truth import require
@@ -10,7 +10,7 @@ from tests.simulator.truth import require
 PARTS = 5
 
 
-class Process(loops.Process):
+class Process(sharing.Process):
     def __init__(self, world, replica, index):
         super().__init__(world, replica, index)
         self.aside, self._visited = False, None

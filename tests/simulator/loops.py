@@ -11,6 +11,7 @@ LOOPS = {
     "zero between": ("forward", "zero_grad", "backward", "step"),
     "zero last": ("forward", "backward", "step", "zero_grad"),
     "loader": ("share", "forward", "backward", "step", "zero_grad", "move_on"),
+    "shares": ("share", "zero_grad", "batches", "step", "move_on", "retire"),
 }
 """All but the first have a wrapped model."""
 
@@ -91,7 +92,7 @@ class Process(training.Process):
 
     def _call_step(self):
         shape = self.world.shape
-        zeroes_first = shape.loop in ("bare", "zero first", "loader")
+        zeroes_first = shape.loop in ("bare", "zero first", "loader", "shares")
         if self._reported and zeroes_first:
             self.world.counts["abandoned attempts"] += 1
         elif self._overflowed or (isinstance(self._answer, Train) and self._strikes("skip")):

@@ -23,7 +23,7 @@ def random_shape(rng):
         sharded=rng.random() < 0.5,
         heals_use_group=rng.random() < 0.3,
         odd_steps=rng.random() < 0.3,
-        loop=rng.choice(list(LOOPS)),
+        loop=rng.choice([*LOOPS, "shares", "shares", "shares"]),
         interlude_every=rng.choice((0, 0, 0, 2, 3)),
         interlude_s=rng.choice((0.0, 0.0, 0.5)),
     )

@@ -41,6 +41,7 @@ class Replica:
         self.finished = False
         self.shrink_only = False
         self.stop_at = math.inf
+        self.batch_s, self.sick_in_pass = 0.1, None
         self.unreachable = False
         """Cut off from the other replicas."""
         self.answers_probes = False
@@ -71,7 +72,7 @@ class Process(Driver):
         self.stuck_until = 0.0
         self.mishap, self.chronic = None, False
         self.commits = self.passes = self.attempts = 0
-        self.blocked = True
+        self.blocked, self._withdrawals = True, 0
         self._answer = self._update = self._forward_on = None
         self._collectives, self._sequence = None, 0
         self._offer, self._fetched = None, set()
@@ -131,10 +132,14 @@ class Process(Driver):
         def decided():
             return rank.verdict or rank.ended
 
-        replied = answered if field == "answer" else decided
+        def reviewed():
+            return rank.reviewed or rank.ended
+
+        replied = answered if field == "answer" else decided if field == "verdict" else reviewed
         while not replied():
             if self._strikes("impatience"):
                 self.world.counts["withdrawals"] += 1
+                self._withdrawals += 1
                 rank.withdraw()
                 return
             yield from self._wait(replied, TICK_S)
@@ -143,6 +148,7 @@ class Process(Driver):
             starved_s = starved_s + TICK_S if starved else 0.0
             if starved_s > QUORUM_TIMEOUT_S and getattr(rank, field) is None:
                 self.world.counts["quorum timeouts"] += 1
+                self._withdrawals += 1
                 rank.withdraw()
                 states = {process.weights for process in self.replica.ranks}
                 if len(states) > 1 or GARBAGE in states:  # otherwise the user tries again
@@ -173,10 +179,19 @@ class Process(Driver):
         yield from self._wait(lambda: rank.released, TIMEOUT_S)
         raise Exit("done")
 
+    def _fingerprint(self):
+        every, step = self.world.shape.audit_every, self.weights.step
+        return self.damage if every and step and step % every == 0 else None
+
+    def _claim(self):
+        return None
+
+    def _answered(self, answer):
+        """At a boundary."""
+
     def _ask(self, blocking):
-        rank, every = self.rank, self.world.shape.audit_every
-        audited = every and self.weights.step and self.weights.step % every == 0
-        rank.ask(blocking, self.replica.shrink_only, self.damage if audited else None)
+        rank = self.rank
+        rank.ask(blocking, self.replica.shrink_only, self._fingerprint(), self._claim())
         if self.index == 0:
             self.replica.asked_with[rank.turn] = self.weights
 
@@ -189,6 +204,7 @@ class Process(Driver):
         while self.blocked:
             yield from self._reply("answer")
             answer = rank.answer
+            self._answered(answer)
             if rank.step_begins:
                 break
             if world.shape.heals_use_group and isinstance(answer, Send | Receive):
@@ -213,10 +229,10 @@ class Process(Driver):
             return
         yield from self._reply("answer")
         self._answer = answer = rank.answer
-        stays = rank.step_begins or isinstance(answer, SitOut)
+        stays = rank.step_begins or isinstance(answer, Train | SitOut)
         require(stays, "2: state was to move during a forward pass")
         if not isinstance(answer, Train):
-            world.counts["sat out"] += 1
+            world.counts["sat out"] += isinstance(answer, SitOut)
             return
         world.truth.trains(self, answer, self._forward_on)
         if answer.roster is not None:

@@ -95,6 +95,8 @@ class World:
         self.job = "job1"
         self.lighthouse = LighthouseProcess(self, 1)
         self.by_key, self.processes, self.connections, self.pipes = {}, [], [], []
+        self.gradients = {}
+        """What each rank put into a share's reduction, by quorum, attempt and rank."""
         self._groups, self._dialled = {}, 0
         self.moved = None
         """The pipe or process that moved last."""
@@ -310,7 +312,7 @@ class World:
         return int(quorum_id[1:].partition("-")[0])
 
     def reduces(self, step):
-        return not (self.shape.odd_steps and step % 5 == 3)
+        return not (self.shape.odd_steps and step % 5 == 3) or self.shape.loop == "shares"
 
     def overflows(self, train):
         return self.shape.odd_steps and train.attempt % 4 == 2

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ftrt.coord.machines.job import Job
 from ftrt.coord.machines.members import Member, listed
-from ftrt.coord.messages import Deal, Interlude, Outcome, Quit, Task, Train
+from ftrt.coord.messages import Compute, Deal, Interlude, Outcome, Quit, Task, Train
 from ftrt.coord.version import digest
 
 REMEMBERED_TASKS = 16
@@ -28,8 +28,11 @@ class RankInterlude:
         self._topics = self._serial = 0
         self.reply: Deal | Outcome | None = None
 
-    def trains(self, train: Train) -> None:
-        self._attempt, self._topics = (train.quorum_id, train.attempt), 0
+    def trains(self, answer: Train | Compute) -> None:
+        if isinstance(answer, Train):
+            self._attempt, self._topics = (answer.quorum_id, answer.attempt), 0
+        else:
+            self._attempt, self._topics = (answer.name, 0), 0
 
     @property
     def has_trained(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftrt.coord.machines.members import Member, Peer, TrainingQuorum
-from ftrt.coord.messages import Abort, Answer, Blame, Interlude, Roster, ToReplica
+from ftrt.coord.messages import Abort, Answer, Blame, Interlude, RemarkKind, Roster, ToReplica
 from ftrt.coord.version import Version, origin_of
 
 REMEMBERED_STEPS = 4096
@@ -27,8 +27,11 @@ EventKind = Literal[
     "regress",
     "finished",
     "partition",
-    "stall",
-    "timeout",
+    "mend",
+    "overlap",
+    "quota",
+    "blame",
+    RemarkKind,
 ]
 
 
@@ -117,7 +120,9 @@ class Job:
     def among(self, keys: tuple[str, ...]) -> list[Member]:
         return [self.members[key] for key in keys if key in self.members]
 
-    def new_roster(self, members: list[Member], senior: int = 0) -> Roster:
+    def new_roster(
+        self, members: list[Member], senior: int = 0, quotas: tuple[int, ...] = ()
+    ) -> Roster:
         self.roster_number += 1
         return Roster(
             f"{self.incarnation}-{self.roster_number}",
@@ -126,6 +131,7 @@ class Job:
             tuple(member.key for member in members),
             tuple(member.name for member in members),
             senior,
+            quotas,
         )
 
     def trained(self, version: Version) -> None:

@@ -137,7 +137,9 @@ class Lighthouse:
         elif member in job.incumbents:
             job.step = max(job.step, member.version.step)
         if quorum is not None and member.key in quorum.keys:
-            if not ask.intact or ask.quorum_id != quorum.roster.id:
+            if ask.resigned and (ask.quorum_id, ask.attempt) == (quorum.roster.id, quorum.attempt):
+                quorum.intact = False  # the others may still be voting
+            elif not ask.intact or ask.quorum_id != quorum.roster.id:
                 job.abort_quorum(f"{member.name} did not finish the step")
             elif self.rounds.confirm(member):
                 return

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from ftrt.coord.machines.draining import RankDrain
 from ftrt.coord.machines.interludes import RankInterlude
-from ftrt.coord.machines.turns import most_telling, roster_id_of
+from ftrt.coord.machines.turns import most_telling, roster_id_of, sum_up
 from ftrt.coord.messages import (
     Abort,
     Answer,
     Ask,
     Blame,
+    Claim,
+    Compute,
     Deal,
     Drain,
     DrainCause,
@@ -26,11 +28,15 @@ from ftrt.coord.messages import (
     Join,
     Leave,
     LeaveAt,
+    Need,
     Outcome,
     Receive,
     Refusal,
     Released,
+    Remark,
+    RemarkKind,
     Resume,
+    Review,
     Roster,
     Send,
     SitOut,
@@ -62,18 +68,20 @@ class Rank:
         self._intact = False
         self._sure = False
         self._announced = False
+        self._resigned = False
         self._exported: str | None = None
         self._heals = 0
         self._healed_step = 0
         self._own_errors: list[str] = []
 
         self.turn = 0
-        self._request: Ask | Vote | None = None
+        self._request: Ask | Vote | Review | None = None
         """The request that has no reply yet. It is sent again on a new connection."""
         self.answer: Answer | None = None
         self._passes = 0
         self.step_begins = False
         """Stop asking and run a step: to train, or only to join the other ranks' collectives."""
+        self.reviewed: Review | None = None
         self.verdict: Verdict | None = None
         self.fault: Fault | None = None
         """The fault that best explains what has gone wrong in this turn."""
@@ -92,7 +100,7 @@ class Rank:
         """The user has loaded state. Without a history, only its step number is known."""
         version = self._start(step) if history is None else Version(step, history)
         if version.identity != self.version.identity or not self.valid:
-            if isinstance(self.answer, Train):
+            if isinstance(self.answer, Train | Compute):
                 self.fail(Fault("others", "other state was loaded"))
             self.withdraw()
             self.version, self.valid, self._intact, self._exported = version, True, False, None
@@ -103,13 +111,17 @@ class Rank:
         return self._announced or not self._intact
 
     def ask(
-        self, can_move: bool, shrink_only: bool = False, fingerprint: int | None = None
+        self,
+        can_move: bool,
+        shrink_only: bool = False,
+        fingerprint: int | None = None,
+        claim: Claim | None = None,
     ) -> None:
         self.turn += 1
         if not can_move:
             self._exported = None
         self._send(
-            Ask(
+            ask := Ask(
                 self.turn,
                 self.version if self.valid else None,
                 can_move,
@@ -124,11 +136,13 @@ class Rank:
                 fault=self.fault,
                 waited_s=self.waited_s,
                 passes=self._passes,
+                claim=claim,
+                resigned=self._resigned,
             )
         )
-        self._passes += not can_move
-        self.step_begins = False
-        self.answer = self.verdict = self.fault = self.waiting = None
+        self._passes += not (can_move or ask.mends)
+        self.step_begins = self._resigned = False
+        self.answer = self.reviewed = self.verdict = self.fault = self.waiting = None
         self.waited_s = 0.0
         self._offer_to_leave()
 
@@ -139,18 +153,18 @@ class Rank:
             self.outbox.append(Withdraw(self.turn))
             cause = "it stopped waiting"
             self.answer = self.answer or SitOut(self.turn, cause)
-            self.verdict = Verdict(self.turn, Fault("others", cause))
+            self._decided(Verdict(self.turn, Fault("others", cause)))
             self._intact = False
 
     def receive(self, message: ToRank) -> None:
         match message:
-            case Train() | SitOut() | Export() | Send() | Receive() | Resume():
+            case Train() | Compute() | SitOut() | Export() | Send() | Receive() | Resume():
                 if isinstance(self._request, Ask) and message.turn == self.turn:
                     self._answered(self._request, message)
             case Verdict() if message.turn == self.turn and self.verdict is None:
-                self.verdict = message
-                if isinstance(self._request, Vote):
-                    self._request = None
+                self._decided(message)
+            case Review() if message.turn == self.turn and isinstance(self._request, Review):
+                self._request, self.reviewed = None, message
             case Abort():
                 if self.roster is not None and message.roster_id == self.roster.id:
                     self._intact = False
@@ -174,9 +188,14 @@ class Rank:
                 self.drain.saves = message.save
         self._offer_to_leave()
 
+    def _decided(self, verdict: Verdict) -> None:
+        self.verdict, self.reviewed = verdict, self.reviewed or Review(self.turn, "drop")
+        if not isinstance(self._request, Ask):
+            self._request = None
+
     def _answered(self, ask: Ask, answer: Answer) -> None:
         others_began = isinstance(answer, SitOut) and answer.passes > ask.passes
-        if others_began or isinstance(answer, Train):
+        if (others_began or isinstance(answer, Train | Compute)) and not ask.mends:
             self._passes, self.step_begins = ask.passes + 1, True
         self._request, self.answer, self.waiting = None, answer, None
         if isinstance(answer, Train):
@@ -186,8 +205,10 @@ class Rank:
             self.interlude.trains(answer)
             if answer.roster is not None:
                 self.roster, self._intact = answer.roster, True
-        elif isinstance(answer, SitOut | Receive):
+        elif isinstance(answer, Compute | SitOut | Receive):
             self._intact, self._exported = False, None
+            if isinstance(answer, Compute):
+                self.interlude.trains(answer)
 
     def connected(self) -> None:
         self.join = replace(self.join, serial=self.join.serial + 1)
@@ -199,7 +220,7 @@ class Rank:
 
     def disconnected(self) -> None:
         self._intact = False
-        if roster_id_of(self.answer) is not None:
+        if roster_id_of(self.answer) is not None or isinstance(self.answer, Compute):
             self.fail(Fault("others", "rank 0 of this replica is gone"))
 
     def fail(self, fault: Fault, waited_s: float = 0.0) -> None:
@@ -214,12 +235,36 @@ class Rank:
         if roster_id is not None and earlier is None:
             self.outbox.append(Fail(roster_id, fault))
 
+    def review(self, need: Need, kept: bool, suspect: bool) -> None:
+        """At a share's end, so that all ranks go on alike. `reviewed` then says how."""
+        if self.reviewed is not None:
+            return
+        own = Review(self.turn, need, kept, suspect)
+        if not isinstance(self.answer, Train | Compute):
+            self.reviewed = Review(self.turn, "drop")
+        elif self.join.world_size == 1:
+            self.reviewed = sum_up([own], self.fault is not None)
+        elif need == "drop":  # the others' reviews cannot change that
+            self.reviewed = own
+            self.outbox.append(own)
+        else:
+            self._send(own)
+
+    def resign(self) -> None:
+        """Before the vote: do not commit this step, but let the other replicas do so."""
+        self._resigned = True
+
+    def remark(self, kind: RemarkKind, text: str) -> None:
+        self.outbox.append(Remark(kind, Fault.of("own", text).cause))
+
     def vote(self, reduced: bool = True) -> None:
         """Vote on the step, or on loading a heal's state. `reduced`: a reduction has finished."""
         answer = self.answer
         alone = self.roster is not None and len(self.roster.keys) == 1
         if isinstance(answer, Train) and answer.unchecked and not reduced and not alone:
             self.fail(Fault("others", "a step with no reduction needs the lighthouse"))
+        if isinstance(answer, Compute):
+            self.fail(Fault("others", "a step that overlaps a heal must be mended"))
         if isinstance(answer, SitOut):
             self.verdict = Verdict(self.turn, self.fault or Fault.of("others", answer.reason))
         elif self.verdict is None:
@@ -229,10 +274,13 @@ class Rank:
         """Apply the verdict. `all_skip`: every replica is known to skip the optimizer alike."""
         assert self.verdict is not None
         if (fault := self.verdict.fault) is not None:
-            self._intact = False
+            self._intact = self._resigned = False
             self.fault = most_telling([self.fault, fault])
             if self.fault is not None and self.fault.kind == "own":
                 self._count_error(self.fault.cause)
+            return False
+        if self._resigned:
+            self._intact = False
             return False
         train, roster = self.answer, self.roster
         assert isinstance(train, Train) and roster is not None
@@ -291,7 +339,7 @@ class Rank:
         version = self.version if self.valid and done else None
         self.outbox.append(Leave(cause is None, reason, version, idle=idle))
 
-    def _send(self, request: Ask | Vote) -> None:
+    def _send(self, request: Ask | Vote | Review) -> None:
         self._request = request
         self.outbox.append(request)
 

@@ -4,12 +4,13 @@ from msgspec.structs import replace
 
 from ftrt.coord.machines.draining import ReplicaDrain
 from ftrt.coord.machines.interludes import to_repeat
-from ftrt.coord.machines.turns import merge, most_telling, roster_id_of
+from ftrt.coord.machines.turns import merge, most_telling, roster_id_of, sum_up
 from ftrt.coord.messages import (
     Abort,
     Answer,
     Ask,
     CanLeave,
+    Compute,
     Deal,
     Drain,
     Export,
@@ -32,6 +33,7 @@ from ftrt.coord.messages import (
     Released,
     Remark,
     Resume,
+    Review,
     Roster,
     Send,
     SitOut,
@@ -79,6 +81,8 @@ class Replica:
         self._held_up: Ask | None = None
         """The last merged ask whose ranks were told to wait."""
         self._answer: Answer | None = None
+        self._reviews: dict[int, Review] = {}
+        self._reviewed = Review(0, "drop")
         self._votes: dict[int, Vote] = {}
         self._fault: Fault | None = None
         self._last_aborted = ""
@@ -115,6 +119,8 @@ class Replica:
                 self._ask(rank, message)
             case Vote():
                 self._vote(rank, message)
+            case Review():
+                self._review(rank, message)
             case Heartbeat():
                 self._progress[rank] = message.progress
             case Fail():
@@ -151,7 +157,7 @@ class Replica:
 
     def from_lighthouse(self, message: ToReplica) -> Outgoing:
         match message:
-            case Train() | SitOut() | Export() | Send() | Receive() | Resume():
+            case Train() | Compute() | SitOut() | Export() | Send() | Receive() | Resume():
                 if self._pending is not None and self._pending.turn == message.turn:
                     self._answered(self._pending, message)
                 elif isinstance(message, Train | Send | Receive) and not self._got(message):
@@ -302,13 +308,14 @@ class Replica:
             if self._asks and (self._answer is None or self._awaits_verdict()):
                 self._void_turn("the ranks of this replica are out of step")
             self._turn, self._answer, self._fault = turn, None, None
-            self._asks, self._votes, self._passes_before = {}, {}, self._passes
+            self._asks, self._reviews, self._votes = {}, {}, {}
+            self._passes_before = self._passes
 
     def _ask(self, rank: int, ask: Ask) -> None:
         if self._ended is not None or self._left:
             return
         self._open_turn(ask.turn)
-        begun = ask.passes + (not ask.can_move)
+        begun = ask.passes + (not (ask.can_move or ask.mends))
         self._passes = max(self._passes, begun)
         if ask.turn < self._turn:
             self._passes_before = max(self._passes_before, begun)
@@ -334,6 +341,8 @@ class Replica:
         if any(ask.can_move and ask.passes < self._passes_before for ask in asks.values()):
             # That rank is in a sharded forward pass, whose collectives need the waiting ranks.
             self._void_turn("another rank of this replica has already begun a step")
+        elif len(asks) > 1 and len({ask.mends for ask in asks.values()}) > 1:
+            self._void_turn("only some ranks of this replica could mend the step")
         elif len(asks) == self._world_size and not self._lost:
             merged = merge([asks[index] for index in range(self._world_size)])
             self._intact = self._intact and merged.intact
@@ -366,8 +375,9 @@ class Replica:
         if isinstance(answer, SitOut):
             answer = self._sit_out(answer.turn, answer.reason)
         self._pending, self._answer = None, answer
-        if isinstance(answer, Train):
+        if isinstance(answer, Train | Compute) and not ask.mends:
             self._passes = max(self._passes, *(own.passes + 1 for own in self._asks.values()))
+        if isinstance(answer, Train):
             if answer.roster is not None:
                 self._roster, self._intact, self._voted_attempt = answer.roster, True, 0
             elif not self._intact:
@@ -375,16 +385,36 @@ class Replica:
                 self._answer = self._sit_out(answer.turn, reason)
                 self._fail(answer.quorum_id, Fault("others", reason))
             self._attempt, self._version = answer.attempt, ask.version
-        elif isinstance(answer, SitOut | Receive):
+        elif isinstance(answer, Compute | SitOut | Receive):
             self._intact = False
         self._to_ranks(self._answer)
 
     def _awaits_verdict(self) -> bool:
-        return isinstance(self._answer, Train | Receive) and self._verdict.turn < self._turn
+        votes = isinstance(self._answer, Train | Compute | Receive)
+        return votes and self._verdict.turn < self._turn
+
+    def _review(self, rank: int, review: Review) -> None:
+        if review.turn == self._reviewed.turn:
+            self._outbox.append((rank, self._reviewed))
+        elif review.turn != self._turn or not self._awaits_verdict():
+            self._outbox.append((rank, Review(review.turn, "drop")))
+        else:
+            self._reviews[rank] = review
+            self._sum_up_reviews()
+
+    def _sum_up_reviews(self) -> None:
+        """A rank that has voted instead has given its share up."""
+        reviews = [*self._reviews.values(), *(Review(self._turn, "drop") for _ in self._votes)]
+        if self._reviews and self._reviewed.turn < self._turn:
+            total = sum_up(reviews, self._fault is not None)
+            if total.need == "drop" or len(reviews) == self._world_size:
+                self._reviewed = total
+                self._to_ranks(total)
 
     def _vote(self, rank: int, vote: Vote) -> None:
         if vote.turn == self._turn and self._awaits_verdict():
             self._votes[rank] = vote
+            self._sum_up_reviews()
             if len(self._votes) == self._world_size:
                 votes = self._votes.values()
                 self._decide(most_telling([*(vote.fault for vote in votes), self._fault]))
@@ -394,8 +424,8 @@ class Replica:
             self._outbox.append((rank, Verdict(vote.turn, Fault("others", "the vote came late"))))
 
     def _decide(self, fault: Fault | None) -> None:
-        if fault is not None:
-            self._fail(roster_id_of(self._answer) or "", fault)
+        if fault is not None and (roster_id := roster_id_of(self._answer)) is not None:
+            self._fail(roster_id, fault)
         if isinstance(self._answer, Train):
             self._voted_attempt = self._attempt
         self._verdict = Verdict(self._turn, fault)

@@ -5,6 +5,7 @@ from ftrt.coord.machines.job import Job
 from ftrt.coord.machines.members import Member, TrainingQuorum, listed
 from ftrt.coord.machines.membership import Membership
 from ftrt.coord.machines.reach import Reach
+from ftrt.coord.machines.shares import Shares
 from ftrt.coord.messages import (
     Abort,
     Export,
@@ -24,6 +25,7 @@ class Rounds:
         self._job = job
         self._membership = membership
         self.reach = Reach(job)
+        self._shares = Shares(job)
 
     def start_clock(self, waited_s: float) -> None:
         job = self._job
@@ -56,6 +58,7 @@ class Rounds:
 
     def decide(self) -> None:
         job = self._job
+        self._shares.overlap()
         idle = job.incumbents.isdisjoint(job.asking) if job.incumbents else not job.asking
         if idle or self._aside():
             job.deadline = None
@@ -72,7 +75,7 @@ class Rounds:
             return
         holders = self._audited(recovery.best_holders(ready, job.origin))
         ready = [member for member in ready if member in job.asking]
-        if len(ready) >= job.settings.min_replicas:
+        if len(ready) >= job.settings.min_replicas and not self._shares.turn_away_void(holders):
             self._stop_waiting()
             self._answer(ready, holders)
 
@@ -261,23 +264,23 @@ class Rounds:
         job, quorum, version = self._job, self._job.quorum, _version_of(holders)
         if late := job.incumbents - job.asking:
             job.record("late", f"going on without {listed(late)}: late", warning=True)
-        roster = None
-        if not (
-            quorum is not None
-            and quorum.intact
-            and len(holders) == len(quorum.keys)
-            and all(member.key in quorum.keys for member in holders)
-        ):
-            quorum = self._form_quorum(holders, version)
+        same = quorum is not None and quorum.roster.keys == tuple(m.key for m in holders)
+        roster, quotas = None, self._shares.quotas(holders, same)
+        allotments = self._shares.mend(holders, version.step)
+        if not (quorum and quorum.intact and same and quorum.roster.quotas == quotas) or allotments:
+            quorum = self._form_quorum(holders, version, quotas)
             roster = quorum.roster
         quorum.attempt += 1
         job.begin_attempt(version)
         job.incumbents, job.awaited, job.ending = set(holders), set(holders), False
-        for member in holders:
-            train = Train(member.ask.turn, quorum.roster.id, quorum.attempt, roster, heal_next)
-            job.answer(member, train)
+        facts = quorum.roster.id, quorum.attempt, roster, heal_next
+        for place, member in enumerate(holders):
+            allotment = allotments[place] if allotments else None
+            job.answer(member, Train(member.ask.turn, *facts, allotment=allotment))
 
-    def _form_quorum(self, holders: list[Member], version: Version) -> TrainingQuorum:
+    def _form_quorum(
+        self, holders: list[Member], version: Version, quotas: tuple[int, ...]
+    ) -> TrainingQuorum:
         job, last = self._job, self._job.quorum
         if last is not None and not last.aborted:
             for member in set(job.among(last.roster.keys)).difference(holders):
@@ -286,7 +289,7 @@ class Rounds:
             if not job.in_quorum(member):
                 member.in_quorums_since = job.roster_number + 1
         senior = min(range(len(holders)), key=lambda place: holders[place].in_quorums_since)
-        job.quorum = TrainingQuorum(job.new_roster(holders, senior), attempt=0)
+        job.quorum = TrainingQuorum(job.new_roster(holders, senior, quotas), attempt=0)
         formed = f"quorum {job.quorum.roster.number} at step {version.step}: {listed(holders)}"
         job.record("quorum", formed)
         return job.quorum

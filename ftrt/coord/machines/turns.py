@@ -3,7 +3,20 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from ftrt.coord.messages import Answer, Ask, Fault, FaultKind, Receive, Send, Train
+from msgspec.structs import replace
+
+from ftrt.coord.messages import (
+    Answer,
+    Ask,
+    Claim,
+    Fault,
+    FaultKind,
+    Need,
+    Receive,
+    Review,
+    Send,
+    Train,
+)
 from ftrt.coord.version import digest
 
 
@@ -36,7 +49,26 @@ def merge(asks: list[Ask]) -> Ask:
         healed_step=max(ask.healed_step for ask in asks),
         fault=most_telling(ask.fault for ask in asks),
         waited_s=max(ask.waited_s for ask in asks),
+        claim=_merge_claims([ask.claim for ask in asks]),
+        resigned=all(ask.resigned for ask in asks),
     )
+
+
+def _merge_claims(claims: list[Claim | None]) -> Claim | None:
+    known = [claim for claim in claims if claim is not None]
+    if len(known) < len(claims):
+        return None
+    slowest_s = max(claim.batch_s for claim in known)
+    return replace(known[0], batch_s=slowest_s, overlaps=all(claim.overlaps for claim in known))
+
+
+def sum_up(reviews: list[Review], failed: bool) -> Review:
+    """`failed`: the manager server knows of a fault, which some ranks may not have heard of."""
+    need: Need = "mend" if failed or any(r.need == "mend" for r in reviews) else "nothing"
+    kept = all(review.kept for review in reviews)
+    if any(review.need == "drop" for review in reviews) or (need == "mend" and not kept):
+        need = "drop"
+    return Review(reviews[0].turn, need, kept, any(review.suspect for review in reviews))
 
 
 def roster_id_of(answer: Answer | None) -> str | None:

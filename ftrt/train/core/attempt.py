@@ -1,5 +1,6 @@
 """One attempt at one step. It owns that attempt's collectives and its error."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -13,8 +14,9 @@ from ftrt import _marks
 from ftrt.ckpt import dtensor
 from ftrt.comm import ProcessGroup
 from ftrt.comm.work import Work
-from ftrt.coord.messages import Roster, SitOut, Train
+from ftrt.coord.messages import Allotment, Compute, Need, Review, Roster, SitOut, Train
 from ftrt.errors import describe
+from ftrt.telemetry import EventKind
 from ftrt.train.core import reduction
 from ftrt.train.core.client import Client
 from ftrt.train.step import StepError
@@ -26,37 +28,47 @@ class Attempt:
     def __init__(self, client: Client, last: "Attempt | None", deadline: float | None) -> None:
         """The replica has just asked for this attempt's round; `deadline` is for the answer."""
         self._client = client
-        self._deadline = deadline
-        self._turn = client.rank.turn
         self._began_at = client.rank.version
         self._works: list[Work] = []
-        self._error: Exception | None = None
         self._joining = threading.Lock()  # autograd calls in from its own threads
-        self._joined = False
-        self._proved = False
         self._follows_commit: bool = bool(last and last.committed)
-        self._unconfirmed = False
         self._range = client.telemetry.begin_range("ftrt::step")
         self.roster: Roster | None = last.roster if last else None
         self._place: int = last._place if last else 0
         self.contributors: int = last.contributors if last else 0
         """How many replicas count in the reductions. Valid after `join`, like `contributor`."""
-        self.contributor: int | None = None
-        """This replica's index among them; None for a spare, or when it sits the step out."""
-        self.training = False
-        """Whether the round let this replica train, as a contributor or as a spare."""
-        self.reduced = False
-        """Whether any allreduce, a wrapper's or the script's, came before the vote."""
+        self.exchanged = False
+        """The script has worked with the other replicas in it, which a mend could not repeat."""
+        self.sharing = False
+        """A share has begun to give out its batches."""
+        self.vetoed = False
+        """All replicas pass the step with no update."""
         self.reports = 0
         """How many errors of this rank's own have been reported."""
         self.committed: bool | None = None
         """None until the vote."""
         self.fatal: Exception | None = None
         """What the round itself raised. It is kept for a caller that may raise."""
+        self.begin_turn(deadline)
 
-    @property
-    def too_few(self) -> bool:
-        return self.training and self.contributors < self._client.settings.min_replica_size
+    def begin_turn(self, deadline: float | None) -> None:
+        """An attempt has one turn, and one more for each mend."""
+        self._deadline = deadline
+        self.turn = self._client.rank.turn
+        self._error: Exception | None = None
+        self._resignation = ""
+        self._joined = self._proved = self._unconfirmed = False
+        self.contributor: int | None = None
+        """This replica's index among the contributors; None if it is not one."""
+        self.training = False
+        """Whether the round let this replica train, as a contributor or not."""
+        self.grouped = True
+        """False while the step overlaps a heal: then it can be computed, but not reduced."""
+        self.allotment: Allotment | None = None
+        """The batches that the lighthouse has dealt this replica, if it did."""
+        self.too_few = False
+        self.reduced = False
+        """Whether any allreduce, a wrapper's or the script's, came before the vote."""
 
     @property
     def state_replaced(self) -> bool:
@@ -67,23 +79,33 @@ class Attempt:
     def failed(self) -> bool:
         """Whether further collectives are pointless. It may turn true at any moment."""
         rank = self._client.rank
-        if rank.turn != self._turn or self.committed is False or self._error or self.fatal:
+        if rank.turn != self.turn or self.committed is False or self._error or self.fatal:
             return True
         return rank.fault is not None or isinstance(rank.answer, SitOut)
 
     def error(self) -> StepError | None:
         rank = self._client.rank
-        if self._error is None and rank.turn == self._turn and rank.fault is not None:
+        if self._error is None and rank.turn == self.turn and rank.fault is not None:
             self._error = RuntimeError(rank.fault.cause)
-        elif self._error is None and rank.turn == self._turn and isinstance(rank.answer, SitOut):
+        elif self._error is None and rank.turn == self.turn and isinstance(rank.answer, SitOut):
             self._error = RuntimeError(f"this replica sits the step out: {rank.answer.reason}")
         return StepError(self._error) if self._error else None
 
     def report(self, error: Exception) -> None:
         self._error = self._error or error
         self.reports += 1
-        if self._client.rank.turn == self._turn:
+        if self._client.rank.turn == self.turn:
             self._client.fail("own", describe(error))
+
+    def drop(self, cause: str) -> None:
+        """Fail it through no fault of this replica's."""
+        self._client.fail("others", cause)
+
+    def resign(self, cause: str) -> None:
+        """In every rank: do not commit the turn, but leave the other replicas to finish it."""
+        self._resignation = cause
+        with self._client.link as rank:
+            rank.resign()
 
     def join(self) -> None:
         """Wait for the round's answer and meet the quorum. It never raises."""
@@ -102,6 +124,12 @@ class Attempt:
             self.fatal = error
             return
         roster, settings = client.rank.roster, client.settings
+        if isinstance(answer, Compute):
+            self.grouped = False
+            self._take(answer.allotment)
+            number, step = roster.number if roster else 0, client.rank.version.step
+            telemetry.event("overlap", number, step, batches=len(answer.allotment.batches))
+            return
         if not isinstance(answer, Train) or roster is None:
             self.contributors = max(self.contributors, 1)  # callers divide by it
             return
@@ -110,12 +138,30 @@ class Attempt:
             step, size = client.rank.version.step, len(roster.keys)
             logger.info("%s: quorum %d of %d at step %d", client.name, roster.number, size, step)
             telemetry.event("quorum", roster.number, step, replicas=size)
+            if roster.quotas:
+                telemetry.event("quota", roster.number, step, batches=roster.quotas[self._place])
         self.training, self.contributors = True, len(roster.keys)
         if settings.spares:
             self.contributors = min(self.contributors, settings.min_replica_size)
         self.contributor = self._place if self._place < self.contributors else None
+        self.too_few = self.contributors < settings.min_replica_size
+        if (allotment := answer.allotment) is not None:
+            self._take(allotment)
+            kind: EventKind = "blame" if allotment.retrial else "mend"
+            step = client.rank.version.step
+            telemetry.event(kind, roster.number, step, batches=len(allotment.batches))
         if not client.is_configured(roster) and not self.failed:
             self._guarded(lambda: client.meet(roster))
+
+    def _take(self, allotment: Allotment) -> None:
+        self.training, self.allotment = True, allotment
+        self.contributor, self.contributors = allotment.place, allotment.contributors
+
+    def _may_launch(self) -> bool:
+        self.join()
+        if self.allotment is not None and not (self.sharing and self.grouped) and not self.failed:
+            self.drop("a collective before `for batch in share` met a mend or a join")
+        return not self.failed
 
     def allreduce(
         self, tensor: torch.Tensor, reduce_op: Any, quantize: bool, standalone: bool = False
@@ -127,9 +173,8 @@ class Attempt:
             from ftrt.comm.fp8 import collectives as quantized
 
             quantized.check_quantizable([local], reduce_op)
-        self.join()
         self.reduced = self.reduced or self.committed is None
-        if self.failed:
+        if not self._may_launch():
             return Work.done(tensor)
         original = local.clone() if standalone else None
         if self.contributor is None:
@@ -163,8 +208,7 @@ class Attempt:
         self, start: Callable[[ProcessGroup], Any], default: Any, standalone: bool = False
     ) -> Work:
         """Any other collective on this step's group. Its value is `default` either way."""
-        self.join()
-        if self.failed:
+        if not self._may_launch():
             return Work.done(default)
         return self._launch(start, lambda ok: default, standalone)
 
@@ -205,8 +249,47 @@ class Attempt:
             for work in works:
                 work.wait()
 
+    def confirm(self) -> None:
+        """Wait until the collectives so far are known to have succeeded, or the turn has failed."""
+        group = self._client.group
+        self.wait()
+        if self._unconfirmed and not self.failed and group._needs_confirming():
+            self._guarded(group._confirm)
+        self._unconfirmed = False
+        if self.training and self.grouped and not self.failed and (error := group.errored()):
+            self._error = error
+            self._client.fail("collective", describe(error))
+
+    def review(self, need: Need, kept: bool, suspect: bool) -> Review:
+        """At a share's end: what all ranks of the replica are to do next."""
+        client = self._client
+        with client.link as rank:
+            rank.review(need, kept, suspect)
+        if rank.reviewed is None:
+            with contextlib.suppress(TimeoutError):  # which drops the step
+                client.wait_for(lambda: rank.reviewed, self._vote_deadline(), "no review")
+        assert rank.reviewed is not None
+        return rank.reviewed
+
     def vote(self, stepped: bool, all_skip: bool, timeout_s: float | None) -> bool:
         """Wait for the step's work and decide it, together with the replica's other ranks."""
+        client, step = self._client, self._client.rank.version.step
+        cause = self.end_turn(stepped and not self.vetoed, all_skip or self.vetoed, timeout_s)
+        self.close(committed := cause is None)
+        number = self.roster.number if self.roster else 0
+        client.telemetry.event("commit", number, step, committed=committed)
+        if committed:
+            if not self._follows_commit:
+                _marks.put("committed")
+            client.batches_committed += self.contributors
+        else:
+            logger.warning("%s: dropped step %d: %s", client.name, step, cause)
+            client.telemetry.event("error", number, step, error=cause)
+            client.raise_if_ended()
+        return committed
+
+    def end_turn(self, stepped: bool, all_skip: bool, timeout_s: float | None) -> str | None:
+        """Vote. Returns why the step did not commit, if it did not."""
         client = self._client
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         if deadline is not None:
@@ -217,18 +300,12 @@ class Attempt:
             raise self.fatal
         client.deadline = deadline
         try:
-            self.wait()
-            if self._unconfirmed and not self.failed and client.group._needs_confirming():
-                self._guarded(client.group._confirm)
+            self.confirm()
         finally:
             client.deadline = None
-        if self.training and not self.failed:
-            if (error := client.group.errored()) is not None:
-                self._error = error
-                client.fail("collective", describe(error))
-            elif self.too_few:
-                needed = client.settings.min_replica_size
-                client.fail("others", f"{self.contributors} replicas, min_replica_size {needed}")
+        if self.too_few and not self.failed:
+            needed = client.settings.min_replica_size
+            self.drop(f"{self.contributors} replicas, min_replica_size {needed}")
         try:
             verdict = client.vote(deadline or self._vote_deadline(), self._proved)
         except TimeoutError:
@@ -237,22 +314,10 @@ class Attempt:
                 raise
             assert client.rank.verdict is not None
             verdict = client.rank.verdict
-        step = client.rank.version.step
         with client.link as rank:
-            committed = rank.finish_step(stepped, all_skip)
-        self.close(committed)
-        number = self.roster.number if self.roster else 0
-        client.telemetry.event("commit", number, step, committed=committed)
-        if committed:
-            if not self._follows_commit:
-                _marks.put("committed")
-            client.batches_committed += self.contributors
-        else:
-            cause = (rank.fault or verdict.fault).cause  # type: ignore[union-attr]
-            logger.warning("%s: dropped step %d: %s", client.name, step, cause)
-            client.telemetry.event("error", number, step, error=cause)
-            client.raise_if_ended()
-        return committed
+            if rank.finish_step(stepped, all_skip):
+                return None
+        return (rank.fault or verdict.fault).cause if verdict.fault else self._resignation
 
     def _vote_deadline(self) -> float:
         return time.monotonic() + self._client.settings.timeout_s

@@ -12,6 +12,7 @@ from ftrt.ckpt import CheckpointTransport
 from ftrt.comm import ProcessGroup
 from ftrt.coord.messages import (
     Answer,
+    Claim,
     Fault,
     FaultKind,
     Finished,
@@ -61,9 +62,11 @@ class Client:
         self._left = False
         link.start(self._watch)
 
-    def ask(self, can_move: bool, shrink_only: bool, fingerprint: int | None) -> None:
+    def ask(
+        self, can_move: bool, shrink_only: bool, fingerprint: int | None, claim: Claim | None
+    ) -> None:
         """Call it under `turning` and the link."""
-        self.rank.ask(can_move, shrink_only, fingerprint)
+        self.rank.ask(can_move, shrink_only, fingerprint, claim)
         self._unmeasured = True
 
     def await_answer(self, deadline: float | None) -> Answer:
@@ -203,7 +206,7 @@ class Client:
     def _watch(self) -> None:
         """In the background: time out what the training thread waits for, and abort on faults."""
         while self.link.news:
-            self._tell(*self.link.news.popleft())
+            self.tell(*self.link.news.popleft())
         if self.rank.fault is not None:
             self._interrupt()
         elif waits := list(self._blocked.values()):
@@ -212,7 +215,7 @@ class Client:
             if waited_s > self.settings.timeout_s or now > (self.deadline or math.inf):
                 self.fail("timeout", f"a collective timed out after {waited_s:.1f} s", waited_s)
 
-    def _tell(self, kind: EventKind, text: str) -> None:
+    def tell(self, kind: EventKind, text: str) -> None:
         logger.warning("%s: %s", self.name, text)
         quorum = self.rank.roster.number if self.rank.roster else 0
         self.telemetry.event(kind, quorum, self.rank.version.step, cause=text)

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from ftrt.ckpt import tree
+from torch import Tensor
+
+from ftrt._torch.autograd import version
+from ftrt.ckpt import HTTPTransport, tree
 from ftrt.ckpt.codec import UnsupportedState
-from ftrt.coord.messages import Answer, Export, Receive, Resume, Roster, Send
+from ftrt.coord.messages import Answer, Compute, Export, Receive, Resume, Roster, Send
 from ftrt.errors import StateMismatch, describe
 from ftrt.train.core import compare
 from ftrt.train.core.client import Client
@@ -17,9 +20,25 @@ from ftrt.train.core.registry import Registry
 logger = logging.getLogger("ftrt")
 
 
+def _unchanged(versions: list[tuple[Tensor, int]]) -> bool:
+    return all(version(tensor) == before for tensor, before in versions)
+
+
 class Healer:
-    def __init__(self, client: Client, registry: Registry, after_load: Callable[[], None]) -> None:
-        self._after_load = after_load
+    def __init__(
+        self,
+        client: Client,
+        registry: Registry,
+        after_load: Callable[[], None],
+        updated: Callable[[], list[Tensor]],
+    ) -> None:
+        self._after_load, self._updated = after_load, updated
+        self.can_overlap = isinstance(client.transport, HTTPTransport)
+        """Whether it can serve state while the script computes a step."""
+        self.overlaps = False
+        """Whether the latest ask has offered to."""
+        self._versions: list[tuple[Tensor, int]] = []
+        """Of the tensors that it serves uncopied meanwhile."""
         self._client = client
         self._registry = registry
         self._timeout = timedelta(seconds=client.settings.timeout_s)
@@ -42,13 +61,16 @@ class Healer:
         except StateMismatch as error:
             self._client.give_up(error)
         finally:
-            self._release()
+            if isinstance(self._client.rank.answer, Compute):
+                self._end_read()  # the offer stands until the next answer
+            else:
+                self.release()
 
     def _act(self, answer: Answer) -> None:
         if isinstance(answer, Send):
             self._send(answer)
             return
-        self._release()
+        self.release()
         if isinstance(answer, Export):
             self._export()
         elif isinstance(answer, Receive):
@@ -58,11 +80,22 @@ class Healer:
             finally:
                 self._client.telemetry.end_range(profiled)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         """The state may change from here on."""
         if self._offered:
             self._offered = False
             self._client.transport.disallow_checkpoint()
+            if not _unchanged(self._versions):
+                self.can_overlap = False
+                logger.warning(
+                    "%s: the script changes parameters or optimizer state before the step's "
+                    "update, so from now on this replica waits while it serves a joiner",
+                    self._client.name,
+                )
+            self._versions = []
+        self._end_read()
+
+    def _end_read(self) -> None:
         if self._exported is not None:
             self._exported = None
             self._registry.end_read()
@@ -77,7 +110,7 @@ class Healer:
             self._exported["structure"] = self._registry.structure.save_for_heal()
             metadata = client.transport.metadata()
         except Exception as error:
-            self._release()
+            self.release()
             logger.error("%s: could not export its state", client.name, exc_info=True)
             client.fail("export", describe(error))
             return
@@ -91,7 +124,15 @@ class Healer:
             self._meet(roster)
             self._offered = True
             joiners = list(range(1, len(roster.keys)))
-            client.transport.send_checkpoint(joiners, step, self._exported, self._timeout)
+            if not (self.overlaps and isinstance(client.transport, HTTPTransport)):
+                client.transport.send_checkpoint(joiners, step, self._exported, self._timeout)
+            elif not self._versions:  # or else an earlier joiner's offer still stands
+                live = self._updated()
+                versions = [(tensor, version(tensor)) for tensor in live]
+                client.transport._offer_while_training(
+                    step, self._exported, self._timeout, live, lambda: _unchanged(versions)
+                )
+                self._versions = versions
         except Exception as error:
             self._failed(f"send its state to {', '.join(roster.names[1:])}", error)
             if isinstance(error, UnsupportedState) and step == 0:  # nothing to lose yet

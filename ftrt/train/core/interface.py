@@ -1,39 +1,46 @@
 """All that the wrappers know of the step: they send events to a `Runtime`, and take part in it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from enum import IntEnum, auto
 from typing import NoReturn
 
 from torch import Tensor
 
-from ftrt.coord.messages import MAX_PARTS, MAX_RESULT_LENGTH
+from ftrt.coord.machines.dealing import batches_of
+from ftrt.coord.messages import MAX_BATCHES, MAX_PARTS, MAX_RESULT_LENGTH, Claim, RemarkKind
 from ftrt.errors import ConfigError
 from ftrt.telemetry import Telemetry
 from ftrt.train.core.attempt import Attempt
 from ftrt.train.core.audit import fingerprint
-from ftrt.train.core.batch import MAX_RECORDS, TALLY_SIZE, Batch, Number, Tally, times
+from ftrt.train.core.batch import MAX_RECORDS, TALLY_SIZE, Batch, Number, Tally, Totals, times
 from ftrt.train.core.interlude import Merge, Work
 from ftrt.train.core.machine import Event
 from ftrt.train.core.ranks import Ranks
 from ftrt.train.core.registry import Registry, optimizer_layout
 from ftrt.train.core.settings import Settings, place_in_replica
+from ftrt.train.core.stopwatch import Stopwatch
 
 __all__ = [
+    "MAX_BATCHES",
     "MAX_PARTS",
     "MAX_RECORDS",
     "MAX_RESULT_LENGTH",
     "TALLY_SIZE",
     "Attempt",
     "Batch",
+    "Claim",
     "Event",
     "Gradients",
     "Number",
     "Participant",
     "Runtime",
     "Stage",
+    "Stopwatch",
     "Tally",
+    "Totals",
+    "batches_of",
     "fingerprint",
     "optimizer_layout",
     "place_in_replica",
@@ -79,6 +86,9 @@ class Participant:
     def at_drain(self, saves: bool) -> None:
         """This replica has drained. `saves`: it may have been the last to hold the state."""
 
+    def at_halt(self) -> None:
+        """Between steps, in every replica: the job cannot go on, though its state is whole."""
+
     def at_exit(self) -> None:
         """The script has ended cleanly, and the replica is about to leave."""
 
@@ -89,6 +99,10 @@ class Participant:
         """What must be the same in every replica at a boundary."""
         return ()
 
+    def updated(self) -> Iterable[Tensor]:
+        """What only an update writes, so that a joiner may read it while the step is computed."""
+        return self.audited()
+
 
 class Gradients(Participant, ABC):
     """Averages the gradients of all wrapped models. A runtime has at most one."""
@@ -98,6 +112,10 @@ class Gradients(Participant, ABC):
     """This rank's index among those of its replica that take different data, and their number."""
     backwards: int
     """How many backward passes have begun, so that the loader can notice misuse."""
+    reductions: int
+    """How many of the latest batch's backward passes were to reduce."""
+    restorable: bool
+    """Whether `restore` can still undo the share's reductions."""
     ignored: set[int]
     """The ids of parameters that are meant to differ between replicas."""
 
@@ -108,6 +126,17 @@ class Gradients(Participant, ABC):
     @abstractmethod
     def finish(self) -> None:
         """A share has ended: reduce, if its last backward pass did not."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """For a mend: make the gradients this rank's own again."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """The share is dropped, which leaves gradients of zero."""
+
+    @abstractmethod
+    def has_gradients(self) -> bool: ...
 
     @abstractmethod
     def require_averaged(self, parameters: Iterable[Tensor]) -> None:
@@ -137,12 +166,37 @@ class Runtime(ABC):
     @abstractmethod
     def closed(self) -> bool: ...
 
+    @property
+    @abstractmethod
+    def is_joining(self) -> bool:
+        """Whether it is being healed into a job that has trained already."""
+
     @abstractmethod
     def add(self, participant: Participant) -> None: ...
 
     @abstractmethod
     def send(self, event: Event, block: bool = False) -> Attempt | None:
         """Returns `attempt`. With `block`, a round that this begins is over on return."""
+
+    @abstractmethod
+    def begin_share(self, claim: Callable[[], Claim | None], block: bool) -> None:
+        """`Event.SHARE`. The claim is read for each round, since a heal moves the loader."""
+
+    @abstractmethod
+    def mend(self, claim: Claim) -> None:
+        """In every rank: go on with the open attempt in a new quorum, whose round this awaits."""
+
+    @abstractmethod
+    def remark(self, kind: RemarkKind, text: str) -> None:
+        """Warn, here and among the job's events."""
+
+    @abstractmethod
+    def halt(self, error: Exception) -> NoReturn:
+        """In every rank of every replica: end the attempt with nothing applied, save, and raise."""
+
+    @abstractmethod
+    def retire(self, reason: str) -> NoReturn:
+        """Between attempts: leave for good, without ending the job."""
 
     @abstractmethod
     def between_inner_steps(self) -> None:

@@ -29,6 +29,10 @@ class Phase(IntEnum):
     """A wrapper has averaged the gradients."""
     AHEAD = auto()
     """Another forward pass has run since then, so state must not move before its backward pass."""
+    MENDING = auto()
+    """Asking the lighthouse who computes what a share's sum lacks. State does not move."""
+    MENDED = auto()
+    """That round is over, and the attempt goes on."""
     ABANDONED = auto()
     """The script has reported an error."""
     RESTARTING = auto()
@@ -66,6 +70,8 @@ class Event(IntEnum):
     FORWARD = auto()
     BACKWARD = auto()
     AVERAGED = auto()
+    MEND = auto()
+    """A share has ended with no sound reduction, and all ranks have kept their gradients."""
     ALLREDUCE = auto()
     COLLECTIVE = auto()
     """Any other of the script's own."""
@@ -92,6 +98,8 @@ class Effect(Enum):
     """Pass the boundary, and begin an attempt."""
     BEGIN_LATE = auto()
     """Begin one with no boundary, since something has been computed from the state already."""
+    MEND = auto()
+    """End the turn with nothing undone, and ask for another in the same attempt."""
     VOTE = auto()
     VOTE_WITHOUT_UPDATE = auto()
     LEAVE = auto()
@@ -183,7 +191,7 @@ BETWEEN = {P.IDLE, P.APPLYING} | WAITING
 AVERAGED = {P.REDUCED, P.AHEAD}
 UNAVERAGED = {P.COMPUTING, P.EXCHANGED, P.ABANDONED, P.RESTARTING, P.PAST_END}
 OPEN = UNAVERAGED | AVERAGED
-BUSY = {P.BOUNDARY, P.VOTING}
+BUSY = {P.BOUNDARY, P.MENDING, P.VOTING}
 REQUESTS = {E.REQUEST, E.REPEAT}
 WORK = {E.ALLREDUCE, E.COLLECTIVE, E.FUTURE}
 OUTCOMES = {E.BEGUN, E.DECIDED, E.RAISED}
@@ -220,6 +228,8 @@ TABLE = (
     Row(UNAVERAGED - {P.PAST_END}, {E.REPORT}, always, P.ABANDONED),
     Row(UNAVERAGED, {E.DATA_ENDED}, always, P.PAST_END),
     Row(OPEN, {E.VOTE}, always, P.VOTING, (Effect.VOTE,)),
+    Row(OPEN, {E.MEND}, always, P.MENDING, (Effect.MEND,)),
+    Row({P.MENDED}, {E.MEND}, always, P.COMPUTING),
     # Leaving an attempt with no vote, as after an overflow, an agreed skip or an error.
     Row(OPEN, {E.MOVE_ON}, always, *_END),
     Row(AVERAGED, {E.SHARE, E.SYNC}, always, *_END),
@@ -238,6 +248,7 @@ TABLE = (
     Row(BETWEEN | {P.BOUNDARY} | OPEN - {P.PAST_END}, {E.DRAIN}, always, P.DRAINED, _LEAVE),
     # How effects end.
     Row({P.BOUNDARY, P.IDLE}, {E.BEGUN}, always, P.COMPUTING),
+    Row({P.MENDING}, {E.BEGUN}, always, P.MENDED),
     Row({P.VOTING}, {E.DECIDED}, always, P.IDLE),
     Row(BUSY | OPEN | {P.IDLE}, {E.RAISED}, always, P.IDLE),
     Row(set(P), {E.SHUTDOWN}, always, P.CLOSED),

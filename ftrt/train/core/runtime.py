@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from ftrt import _marks
 from ftrt.comm import ProcessGroup
 from ftrt.comm.work import Work
-from ftrt.coord.messages import Task
-from ftrt.errors import StateMismatch
+from ftrt.coord.messages import Claim, Compute, Receive, RemarkKind, Task
+from ftrt.errors import Retired, StateMismatch
 from ftrt.train.core import interlude, machine
 from ftrt.train.core.attempt import Attempt
 from ftrt.train.core.audit import fingerprint
@@ -61,8 +62,10 @@ class StepRuntime(Runtime):
         self.name, self.key = client.name, client.rank.join.replica_key
         self.settings, self.telemetry = client.settings, client.telemetry
         self.attempt, self.participants, self.gradients = None, [], None
-        self.healer = Healer(client, registry, self._after_load)
+        self.healer = Healer(client, registry, self._after_load, self._updated)
         self.drainer = Drainer(client, ranks)
+        self.halted_by: Exception | None = None
+        """An error that a restart would only meet again."""
         self._audit_every, self._extra_audit_step = audit_every, 0
         self._state = machine.State()
         self._unstarted: list[Participant] = []
@@ -71,6 +74,10 @@ class StepRuntime(Runtime):
         self._thread = threading.get_ident()
 
         self._request: Request | None = None
+        self._claim: Callable[[], Claim | None] | None = None
+        """The loader's, while it asks for a share or a mend."""
+        self._fingerprint: int | None = None
+        """As the attempt began, if it is audited."""
         self._early_error: Exception | None = None
         """Reported after the request, and before its attempt began."""
         self._caller: object = None
@@ -89,6 +96,11 @@ class StepRuntime(Runtime):
     @property
     def closed(self) -> bool:
         return self._state.phase is Phase.CLOSED
+
+    @property
+    def is_joining(self) -> bool:
+        answer = self.client.rank.answer
+        return isinstance(answer, Receive) and answer.version.step > 0
 
     def add(self, participant: Participant) -> None:
         self.participants = sorted([*self.participants, participant], key=lambda p: p.stage)
@@ -114,6 +126,40 @@ class StepRuntime(Runtime):
         if self.registry.unclaimed and event in _TRAINING:
             self._require_whole_state()
         return self.attempt
+
+    def begin_share(self, claim: Callable[[], Claim | None], block: bool) -> None:
+        self._claim = claim
+        try:
+            self.send(Event.SHARE, block)
+        finally:
+            self._claim = None
+
+    def mend(self, claim: Claim) -> None:
+        self._claim = lambda: claim
+        try:
+            self.send(Event.MEND)
+        finally:
+            self._claim = None
+
+    def remark(self, kind: RemarkKind, text: str) -> None:
+        self.client.tell(kind, text)
+        with self.client.link as rank:
+            rank.remark(kind, text)
+
+    def halt(self, error: Exception) -> NoReturn:
+        if (attempt := self.open_attempt) is not None:
+            attempt.resign("it has a bad batch")
+            self.send(Event.MOVE_ON)
+        self._restore_scalers()
+        for participant in self.participants:
+            participant.at_halt()
+        self.halted_by = error
+        raise error
+
+    def retire(self, reason: str) -> NoReturn:
+        self.ranks.gather(None, "retired")  # or the first to leave would end the others
+        self.client.leave(None, done=False)
+        raise Retired(f"{self.name}: {reason}")
 
     def between_inner_steps(self) -> None:
         try:
@@ -152,8 +198,8 @@ class StepRuntime(Runtime):
         exclusive: bool = False,
     ) -> list[str]:
         rank, call = self.client.rank, interlude.call_of(fn, sys._getframe(2))
-        if self._state.phase in machine.OPEN:
-            self.joined()
+        if self._state.phase in machine.OPEN and (attempt := self.joined()):
+            attempt.exchanged = True
         step = self.current_step()
         self.send(Event.INTERLUDE)
         self._chosen_after = None  # what it asked for was only to log, then
@@ -221,6 +267,7 @@ class StepRuntime(Runtime):
             raise RuntimeError(NO_STEP)
         if (attempt := self.send(event)) is None:
             raise RuntimeError(NO_STEP)
+        attempt.exchanged = True
         return attempt
 
     def allreduce(self, tensor: Tensor, reduce_op: Any, quantize: bool) -> Work:
@@ -238,7 +285,7 @@ class StepRuntime(Runtime):
         if self.registry.unclaimed:
             self._require_whole_state()
         attempt = self.send(Event.VOTE, timeout_s=timeout_s)
-        return attempt is not None and bool(attempt.committed)
+        return attempt is not None and bool(attempt.committed) and not attempt.vetoed
 
     def report(self, error: Exception) -> None:
         if self._state.phase in machine.WAITING:
@@ -335,6 +382,9 @@ class StepRuntime(Runtime):
             return Event.DECIDED
         attempt = self.attempt
         assert attempt is not None
+        if effect is Effect.MEND:
+            self._mend(attempt)
+            return Event.BEGUN
         try:
             if effect is Effect.VOTE:
                 self._request, self._restarter = None, []
@@ -368,14 +418,27 @@ class StepRuntime(Runtime):
         block = can_move and (block or not self.settings.overlap or client.rank.must_block)
         moves = block and request.allow_heal
 
+        before = client.rank.version
+
         def ask() -> None:
-            own = self.fingerprint() if self._audits() else None
+            claim = self._claim() if self._claim else None
+            if claim and claim.overlaps and not (moves and self.healer.can_overlap):
+                claim = replace(claim, overlaps=False)
+            # A donor that computes while it serves could have torn what this replica has loaded.
+            doubtful = claim is not None and client.rank.version is not before
+            own = self._fingerprint = self.fingerprint() if doubtful or self._audits() else None
+            self.healer.overlaps = claim is not None and claim.overlaps
             may_leave = can_move or self._missed_boundaries >= MISSED_BOUNDARIES
-            self.drainer.go_on(lambda: client.ask(moves, request.shrink_only, own), may_leave)
+            self.drainer.go_on(
+                lambda: client.ask(moves, request.shrink_only, own, claim), may_leave
+            )
 
         if moves:
             self.healer.until_training(ask, self._resume, deadline)
+            if isinstance(client.rank.answer, Compute) and self._fingerprint is None:
+                self._fingerprint = self.fingerprint()
         else:
+            self.healer.release()  # after a dropped step that overlapped a heal
             ask()
         attempt = self.attempt = Attempt(client, last, deadline)
         self._reports_fed = 0
@@ -386,6 +449,26 @@ class StepRuntime(Runtime):
             if attempt.fatal is not None:
                 self._end(attempt)
                 raise attempt.fatal
+
+    def _mend(self, attempt: Attempt) -> None:
+        client = self.client
+        try:
+            overlapped = not attempt.grouped
+            attempt.resign("some gradients are in doubt")
+            cause = attempt.end_turn(stepped=False, all_skip=False, timeout_s=None)
+            client.raise_if_ended()
+            if not overlapped:
+                logger.warning("%s: mending step %d: %s", self.name, self.current_step(), cause)
+            with client.turning, client.link:
+                client.ask(False, False, self._fingerprint, self._claim and self._claim())
+            attempt.begin_turn(None)
+            attempt.join()
+            if attempt.fatal is not None:
+                raise attempt.fatal
+        except BaseException:
+            self._end(attempt)
+            raise
+        self.healer.release()
 
     def _end(self, attempt: Attempt) -> None:
         self._callers.clear()
@@ -421,6 +504,10 @@ class StepRuntime(Runtime):
     def _after_load(self) -> None:
         for participant in self.participants:
             participant.after_load()
+
+    def _updated(self) -> list[Tensor]:
+        own = [tensor for participant in self.participants for tensor in participant.updated()]
+        return [*own, *self.registry.parameters()]
 
     def _require_whole_state(self) -> None:
         try:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from ftrt import _args
 from ftrt.errors import ConfigError, StateMismatch
-from ftrt.train.core.interface import Attempt, Event, runtime_of
-from ftrt.train.data.plan import Plan, Seat
-from ftrt.train.data.share import Share, ShareGuard
+from ftrt.train.core.interface import MAX_BATCHES, Attempt, Claim, Event, runtime_of
+from ftrt.train.data.guard import ShareGuard
+from ftrt.train.data.history import History, OnBadBatch
+from ftrt.train.data.plan import Plan
+from ftrt.train.data.share import Share
 from ftrt.train.data.source import Fetcher, Reader, SeedFor, check_source
 
 if TYPE_CHECKING:
@@ -23,7 +25,9 @@ class ElasticLoader:
 
     Iterating gives one `Share` for each attempt at a step, through all `epochs`; `len()` counts
     their steps. `seed_batches` seeds the global generators of torch, NumPy and Python from each
-    batch's place in the order. The other options are those of PyTorch's `DataLoader`.
+    batch's place in the order. With `mend`, a share grows by the batches of a replica that has
+    died. `on_bad_batch` says what to do about a batch that fails wherever it is computed. The other
+    options are those of PyTorch's `DataLoader`.
     """
 
     def __init__(
@@ -38,6 +42,8 @@ class ElasticLoader:
         *,
         drop_last: bool = False,
         seed_batches: bool = True,
+        mend: bool = True,
+        on_bad_batch: OnBadBatch = "raise",
         **dataloader_options: Any,
     ) -> None:
         self._runtime = runtime = runtime_of(manager, "ElasticLoader")
@@ -46,7 +52,7 @@ class ElasticLoader:
         self._plan = plan = Plan(
             len(dataset),
             self.batch_size,
-            _args.whole("batches_per_step", batches_per_step, 1),
+            _args.whole("batches_per_step", batches_per_step, 1, MAX_BATCHES),
             bool(shuffle),
             _args.whole("seed", seed),
             bool(drop_last),
@@ -63,6 +69,9 @@ class ElasticLoader:
         self._start = 0
         """The position when the latest share was offered or state was loaded."""
         self._exhausted = False
+        # With one batch a step, the script may step inside the inner loop.
+        mends = bool(mend) and plan.batches_per_step > 1 and not runtime.settings.spares
+        self._history = History(runtime, mends, on_bad_batch)
         self._guard = ShareGuard(runtime)
         runtime.registry.add_internal("loader", self.load_state_dict, self.state_dict)
 
@@ -76,7 +85,7 @@ class ElasticLoader:
 
     def __iter__(self) -> Iterator[Share]:
         runtime, guard = self._runtime, self._guard
-        if (gradients := runtime.gradients) is None:
+        if runtime.gradients is None:
             raise ConfigError(
                 "ElasticLoader has no model to weight and reduce the gradients: wrap it in "
                 "ftrt.DistributedDataParallel, or call ftrt.replicate, before the loop"
@@ -95,8 +104,7 @@ class ElasticLoader:
                 runtime.registry.require_caught_up()
             except StateMismatch as error:
                 runtime.give_up(error)
-            seat = Seat(attempt.contributor, attempt.contributors, *gradients.place)
-            share = Share(runtime, attempt, self._fetcher, position, seat)
+            share = Share(runtime, attempt, self._fetcher, position, self._history, self._claim)
             self._start = position
             with guard.offering(share):
                 yield share
@@ -116,16 +124,33 @@ class ElasticLoader:
     def _next_attempt(self) -> Attempt | None:
         # The round that may end the loop blocks, since no later one could heal this replica.
         may_end = self._guard.share is None or self._start + 1 >= self._steps
+        self._history.between_steps()
         try:
-            self._runtime.send(Event.SHARE, block=may_end)
+            self._runtime.begin_share(self._first_claim, block=may_end)
             if not may_end:
-                self._fetcher.read_ahead(self._position())
+                self._fetcher.read_ahead()
             return self._runtime.joined()
         except TimeoutError as error:
             if self._position() < self._steps:
                 raise
             logger.warning("the last step has committed, so the loop ends although: %s", error)
             return None
+
+    def _first_claim(self) -> Claim | None:
+        return self._claim(None, False) if self._position() < self._steps else None
+
+    def _claim(self, held: tuple[int, ...] | None, suspect: bool) -> Claim:
+        plan, history, gradients = self._plan, self._history, self._runtime.gradients
+        assert gradients is not None
+        return Claim(
+            plan.batches_of(self._position()),
+            plan.batches_per_step,
+            gradients.place[1],
+            0.0 if self._runtime.settings.spares else history.stopwatch.median_s(),
+            history.could_mend,
+            held,
+            suspect,
+        )
 
     def _position(self) -> int:
         return self._start + self._guard.trained

@@ -5,11 +5,14 @@ The order and the seeds are part of what a checkpoint means, so they must never 
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ftrt.train.core.interface import batches_of
 
 _BLOCK = 8192
 """How many places of the order are worked out at a time."""
@@ -24,6 +27,13 @@ class Seat(NamedTuple):
     contributors: int
     rank: int
     ranks: int
+    quotas: tuple[int, ...] = ()
+
+    def part(self, count: int) -> Sequence[int]:
+        """Its replica's batches of a step that has so many."""
+        if self.contributor is None:
+            return ()
+        return batches_of(self.contributor, self.contributors, count, self.quotas)
 
 
 class Assignment(NamedTuple):
@@ -32,6 +42,8 @@ class Assignment(NamedTuple):
     """Its number within the epoch."""
     weight: float
     """Its part of the step's samples; 0 for a repeat that pads a share."""
+    place: int
+    """Its number within the step."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +68,23 @@ class Plan:
         full = self.batch_size * self.batches_per_step
         return min(full, self.kept - step % self.steps_per_epoch * full)
 
-    def share(self, step: int, seat: Seat) -> list[Assignment]:
-        """Dealt round the replicas, then round their ranks. All ranks get as many, and some."""
+    def batches_of(self, step: int) -> int:
+        return -(-self.samples_of(step) // self.batch_size)
+
+    def assignment(self, step: int, place: int) -> Assignment:
+        """The batch at that place among the step's."""
         epoch, within = divmod(step, self.steps_per_epoch)
-        samples, first = self.samples_of(step), within * self.batches_per_step
-        batches = range(first, first + -(-samples // self.batch_size))
-        replicas = batches[seat.contributor :: seat.contributors]
-        if seat.contributor is None:
-            replicas = range(0)
-        share = [
-            Assignment(epoch, b, min(self.batch_size, self.kept - b * self.batch_size) / samples)
-            for b in replicas[seat.rank :: seat.ranks]
-        ]
-        if len(share) * seat.ranks < max(len(replicas), 1):
-            share.append(Assignment(epoch, first, 0.0))
+        batch = within * self.batches_per_step + place
+        size = min(self.batch_size, self.kept - batch * self.batch_size)
+        return Assignment(epoch, batch, size / self.samples_of(step), place)
+
+    def share(self, step: int, seat: Seat, part: Sequence[int] | None = None) -> list[Assignment]:
+        """A replica's `part`, dealt round its ranks. All ranks get as many, and some."""
+        if part is None:
+            part = seat.part(self.batches_of(step))
+        share = [self.assignment(step, place) for place in part[seat.rank :: seat.ranks]]
+        if len(share) * seat.ranks < max(len(part), 1):
+            share.append(self.assignment(step, 0)._replace(weight=0.0))
         return share
 
     def indices(self, epoch: int, batch: int) -> list[int]:

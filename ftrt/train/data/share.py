@@ -1,8 +1,7 @@
-"""One rank's batches of one attempt, and the checks that the script trains on them rightly."""
+"""One rank's batches of one attempt. When a reduction fails, it grows by the missing ones."""
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, Self, SupportsFloat
 
 import torch
@@ -10,36 +9,56 @@ from torch import Tensor
 
 from ftrt.ckpt import dtensor
 from ftrt.train.core.interface import (
+    MAX_BATCHES,
     MAX_RECORDS,
     Attempt,
     Batch,
-    Event,
+    Claim,
+    Gradients,
     Number,
-    Participant,
     Runtime,
-    Stage,
     Tally,
 )
-from ftrt.train.data.plan import Seat
+from ftrt.train.data.blame import Trial
+from ftrt.train.data.history import History
+from ftrt.train.data.plan import Assignment, Seat
 from ftrt.train.data.source import Fetcher, seed_generators
+
+MAX_MENDS = 5
 
 
 class Share:
     """This rank's batches of one step. Run each one's backward pass before taking the next."""
 
     def __init__(
-        self, runtime: Runtime, attempt: Attempt, fetcher: Fetcher, position: int, seat: Seat
+        self,
+        runtime: Runtime,
+        attempt: Attempt,
+        fetcher: Fetcher,
+        position: int,
+        history: History,
+        claim: Callable[[tuple[int, ...], bool], Claim],
     ) -> None:
         assert runtime.gradients is not None
         self._runtime, self._gradients, self._attempt = runtime, runtime.gradients, attempt
-        self._fetcher, self._position, self._seat = fetcher, position, seat
+        self._fetcher, self._position = fetcher, position
+        self._history, self._claim = history, claim
+        self._seat = seat = _seat_of(attempt, self._gradients)
+        """As the share was dealt. Its weights stay true to that through a mend."""
         plan, seed_for = fetcher.plan, fetcher.seed_for
-        self._batches = plan.share(position, seat)
-        self._seeds = [seed_for("train", epoch, number) for epoch, number, _ in self._batches]
+        self._count = plan.batches_of(position)
+        self._held: list[int] = []
+        """The places in the step of all the replica's batches."""
+        self._batches: list[Assignment] = []
+        self._deal(attempt.allotment.batches if attempt.allotment else seat.part(self._count))
         self._before, self._after = seed_for("before", position), seed_for("after", position)
-        self._tally = Tally(plan.samples_of(position))
+        self._tally = Tally(plan.samples_of(position), history.excuses(), history.stopwatch)
+        self._trial = Trial(runtime, attempt, fetcher, position, history, self._tally)
         self._can_grow = plan.batches_per_step > 1
         """Rules for long shares hold for short ones too, which grow as soon as a replica dies."""
+        self._mends_left = MAX_MENDS * history.mends
+        self._keeps = False
+        """Whether the gradients are kept for a mend. It is known from the first batch on."""
         self._taken = 0
         self._ended = False
         self._backwards = self._gradients.backwards
@@ -68,17 +87,26 @@ class Share:
             raise StopIteration
         place, backwards = self._taken, self._gradients.backwards
         self._idle = self._idle or (place > 0 and self._backwards == backwards)
-        if place == len(self._batches):
-            self._end()
+        stopwatch = self._history.stopwatch
+        if not place:
+            self._begin()
+        else:
+            stopwatch.stop()
+            self._trial.after_batch(self._batches[place - 1], last=place == len(self))
+        if place == len(self._batches) and not self._grows():
             raise StopIteration
-        self.weight = self._batches[place].weight
-        self.index = self._batches[place].batch % self._fetcher.plan.batches_per_step
-        batch = self._fetcher.fetch(self._position, self._seat, place, place + 1 == len(self))
-        self._taken, self._backwards = place + 1, backwards
-        self._tally.counts.append(round(self.weight * self._tally.samples))
-        self._tally.records.append({})
+        stopwatch.start()
+        assignment, tally = self._batches[place], self._tally
+        batch, self.weight = self._load(place)
+        self.index = assignment.place
+        self._taken, self._backwards = place + 1, self._gradients.backwards
+        tally.counts.append(round(self.weight * tally.samples))
+        tally.records.append({})
+        if assignment.weight:
+            tally.batches += 1
+            tally.coverage += _coverage(self._position, [assignment.place])[1]
         self._announce()
-        seed_generators(self._seeds[place])
+        seed_generators(self._fetcher.seed_for("train", assignment.epoch, assignment.batch))
         return batch
 
     def weigh(self, count: int | float | Tensor) -> None:
@@ -135,16 +163,79 @@ class Share:
         return any(torch.stack([f for f in flags if f.device == d]).any() for d in devices)
 
     def _announce(self) -> None:
-        tally = self._tally
-        per_item = self._seat.contributors * self._seat.ranks / tally.samples
+        tally, attempt, dealt = self._tally, self._attempt, self._seat.contributors
+        per_item = dealt * self._seat.ranks / tally.samples
         weight, usual = tally.counts[-1] * per_item, self._fetcher.plan.batch_size * per_item
-        self._gradients.weigh(Batch(weight, usual, self._taken == len(self), tally))
+        rescale, last = attempt.contributors / dealt, self._taken == len(self)
+        self._gradients.weigh(Batch(weight, usual, rescale, self._keeps, last, tally))
+
+    def _begin(self) -> None:
+        attempt = self._attempt
+        attempt.sharing = True
+        # A mend can neither repeat the script's collectives, nor tell older gradients from ours.
+        self._keeps = self._mends_left > 0 and not attempt.exchanged
+        self._keeps = self._keeps and not self._gradients.has_gradients()
+        self._history.could_mend = self._keeps
+
+    def _load(self, place: int) -> tuple[Any, float]:
+        """The batch and its weight. One that will not load gives way to a repeat of another."""
+        assignment, seat = self._batches[place], _seat_of(self._attempt, self._gradients)
+        try:
+            batch = self._fetcher.fetch(self._position, seat, self._batches[place:])
+        except Exception as error:
+            return self._trial.after_load_error(assignment, error)
+        return batch, assignment.weight
+
+    def _grows(self) -> bool:
+        """Reduce, and mend until that has worked. True if that takes more batches first."""
+        attempt, gradients = self._attempt, self._gradients
+        while (need := self._review()) == "mend":
+            pads = gradients.reductions > 1  # the others' last batch will reduce that often
+            gradients.restore()
+            self._tally.total, self._mends_left = None, self._mends_left - 1
+            self._runtime.mend(self._claim(tuple(self._held), self._trial.suspect))
+            if attempt.allotment is None:
+                need = "drop"
+                break
+            if attempt.allotment.batches or pads:
+                self._deal(attempt.allotment.batches)
+                return True
+            self._announce()
+        if need == "drop":
+            if not attempt.failed:
+                attempt.drop("the step could not be mended")
+            gradients.abandon()
+        self._close()
+        self._backwards = gradients.backwards
+        if need == "nothing":
+            self._trial.judge(self._batches)
+        seed_generators(self._after)
+        return False
+
+    def _review(self) -> str:
+        attempt, gradients, trial = self._attempt, self._gradients, self._trial
+        gradients.finish()
+        attempt.confirm()
+        kept = self._keeps and gradients.restorable and not attempt.reports
+        torn = attempt.failed or not attempt.grouped
+        totals = None if torn else self._tally.read()
+        if totals is not None and totals[1:3] != _coverage(self._position, range(self._count)):
+            attempt.drop("the replicas did not compute each of the step's batches once")
+            torn, kept = True, False
+        mends = torn or (kept and trial.calls_for_repeat(totals))
+        kept = kept and self._mends_left > 0
+        review = attempt.review("mend" if mends else "nothing", kept, mends and trial.is_suspect())
+        trial.suspect = trial.suspect or review.suspect
+        return review.need
+
+    def _deal(self, part: Sequence[int]) -> None:
+        self._held += part
+        self._batches += self._fetcher.plan.share(self._position, self._seat, part)
 
     def _end(self) -> None:
-        self._gradients.finish()
-        self._close()
-        self._backwards = self._gradients.backwards
-        seed_generators(self._after)
+        """The script has left the inner loop, so it cannot be given more batches."""
+        self._mends_left = 0
+        self._grows()
 
     def _close(self) -> None:
         if not self._ended:
@@ -152,95 +243,13 @@ class Share:
             self._gradients.weigh(None)
 
 
-class ShareGuard(Participant):
-    """Refuses the loops that would give a wrong gradient for a loader's latest share."""
+def _seat_of(attempt: Attempt, gradients: Gradients) -> Seat:
+    quotas = attempt.roster.quotas if attempt.roster and attempt.grouped else ()
+    quotas = quotas if len(quotas) == attempt.contributors else ()
+    return Seat(attempt.contributor, attempt.contributors, *gradients.place, quotas)
 
-    stage = Stage.DATA
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.share: Share | None = None
-        self._offered = False
-        """The script is in the body of `for share in loader`."""
-        runtime.add(self)
-
-    @property
-    def trained(self) -> bool:
-        share = self.share
-        return share is not None and bool(share._attempt.committed) and share._taken == len(share)
-
-    @contextlib.contextmanager
-    def offering(self, share: Share) -> Iterator[None]:
-        self.share, self._offered = share, True
-        seed_generators(share._before)
-        try:
-            yield
-            self._require_trained("the loop moved on")
-        finally:
-            if share is self.share:
-                self._offered = False
-            if share._taken:  # or else `next(iter(loader))` may still train on it
-                share._close()
-
-    def forget_unfinished(self) -> None:
-        """Its batches are offered again, so their gradients must not stay."""
-        if (share := self.share) is None:
-            return
-        share._close()
-        attempt = share._attempt
-        if share._taken and not attempt.committed and (attempt.failed or not attempt.reduced):
-            share._gradients.discard()
-            for parameter in self._runtime.audited():
-                parameter.grad = None
-        if attempt is self._runtime.open_attempt and share._taken < len(share):
-            self.share = None  # a loop that broke off has not used up its attempt
-
-    def check(self, event: Event) -> None:
-        if (share := self.share) is None:
-            return
-        if event is Event.VOTE or event is Event.UPDATE:
-            self._require_trained("the step was to commit")
-        elif event is Event.MOVE_ON:
-            self._require_trained("the loop moved on")
-        elif share._ended or not (share._taken and share._can_grow):
-            return
-        elif event is Event.ZERO and share._attempt.failed:
-            share._close()
-        elif event is Event.ZERO:
-            raise RuntimeError(
-                "zero_grad() inside `for batch in share` would lose the earlier batches: call it "
-                "once, before that loop"
-            )
-        elif event is Event.ALLREDUCE or event is Event.COLLECTIVE:
-            raise RuntimeError(
-                "a collective inside `for batch in share` would run a different number of times "
-                "in each replica: add the values up, and reduce once after that loop"
-            )
-        elif event is Event.INTERLUDE:
-            raise RuntimeError(
-                "once() and evaluate() belong between steps: call them after `for batch in share`"
-            )
-
-    def _require_trained(self, event: str) -> None:
-        share = self.share
-        if share is None or share._attempt is not self._runtime.open_attempt:
-            return
-        if share._attempt.failed:
-            if share._taken and not share._ended:
-                share._end()  # the replica's other ranks are waiting in its reduction
-            share._close()
-            return
-        if not (share._taken or self._offered):  # the script left the loop, and trains otherwise
-            return
-        if (share._can_grow and not share._ended) or share._taken < len(share):
-            raise RuntimeError(
-                f"{event} before `for batch in share` had ended, after {share._taken} of "
-                f"{len(share)} batches. To give a step up, call manager.report_error"
-            )
-        if not share._ended:
-            share._end()
-        if share._idle and share._backwards != share._gradients.backwards:
-            raise RuntimeError(
-                "a backward pass ran after the share had moved past its batch, so its weight was "
-                "lost: call backward() inside `for batch in share`, and do not read ahead"
-            )
+def _coverage(position: int, places: Sequence[int]) -> tuple[int, int]:
+    """How many batches, and a checksum that is small enough to be exact in float32."""
+    modulus = 2**24 // MAX_BATCHES - 3
+    return len(places), sum((place + position) ** 3 % modulus for place in places)

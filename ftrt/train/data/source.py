@@ -1,5 +1,6 @@
 """Loads a rank's batches with PyTorch's DataLoader, ahead of the steps that will ask for them."""
 
+import collections
 import contextlib
 import itertools
 import random
@@ -14,7 +15,7 @@ from ftrt import _limits
 from ftrt._torch.data import end_workers
 from ftrt.errors import ConfigError
 from ftrt.telemetry import Telemetry
-from ftrt.train.data.plan import Plan, Seat
+from ftrt.train.data.plan import Assignment, Plan, Seat
 
 Key = tuple[list[int], int | None]
 """A batch's indices, and the seed to load it with."""
@@ -136,9 +137,9 @@ class Reader:
         if loader.num_workers or loader.pin_memory or loader.timeout:
             return iter(loader)
         # The DataLoader would add nothing but its own cost.
-        return map(self._load_here, keys())
+        return map(self.load_here, keys())
 
-    def _load_here(self, key: Key) -> Any:
+    def load_here(self, key: Key) -> Any:
         profiled = self._telemetry.begin_range("ftrt::load")
         try:
             return self._loader.dataset[key]
@@ -154,45 +155,66 @@ class Fetcher:
     def __init__(self, reader: Reader, plan: Plan, steps: int, seed_for: SeedFor) -> None:
         self._reader, self.plan, self._steps, self.seed_for = reader, plan, steps, seed_for
         self._batches: Iterator[Any] = iter(())
-        self._next: tuple[int, Seat, int] | None = None
-        """The step, seat and place in the share of what `_batches` gives next."""
+        self._coming: collections.deque[tuple[int, int]] = collections.deque()
+        """The epoch and number of each batch that `_batches` is known to give next."""
         self._ahead: list[Any] = []
-        """That batch, or the error that loading it raised, if it has been read already."""
+        """The first of them, or the error that loading it raised, if it has been read already."""
 
-    def read_ahead(self, step: int) -> None:
-        """Load the first batch of `step` while its round is on the wire, if the seat may stay."""
-        if self._next is not None and self._next[::2] == (step, 0) and not self._ahead:
+    def read_ahead(self) -> None:
+        """Load a step's first batch while its round is on the wire, in case the seat stays."""
+        if self._coming and not self._ahead:
             try:
                 self._ahead = [next(self._batches), None]
             except Exception as error:  # it belongs inside `for batch in share`
                 self._ahead = [None, error]
 
-    def fetch(self, step: int, seat: Seat, place: int, last: bool) -> Any:
-        """Prefetching assumes that the seat stays and each step commits; if not, it restarts."""
-        expected, self._next = self._next, None
+    def fetch(self, step: int, seat: Seat, wanted: list[Assignment]) -> Any:
+        """The first of `wanted`. Prefetching assumes the rest, and then that the seat stays."""
         ahead, self._ahead = self._ahead, []
-        if expected != (step, seat, place):
+        if not self._coming or self._coming[0] != wanted[0][:2]:
             ahead = []
-            self._batches = self._reader.read(lambda: self._keys(step, seat))
-            for _ in range(place):
-                next(self._batches)
-        batch, error = ahead or (next(self._batches), None)
-        if error is not None:
-            raise error
-        self._next = (step + 1, seat, 0) if last else (step, seat, place + 1)
+            self._batches = self._reader.read(lambda: self._keys(step, seat, wanted))
+        try:
+            batch, error = ahead or (next(self._batches), None)
+            if error is not None:
+                raise error
+        except BaseException:
+            self._coming = collections.deque()
+            raise
+        self._coming.popleft()
         return batch
 
-    def _keys(self, first_step: int, seat: Seat) -> Iterator[Key]:
+    def load_here(self, assignment: Assignment) -> Any:
+        return self._reader.load_here(self._key(assignment))
+
+    def culprit(self, assignment: Assignment) -> int | None:
+        """The place in its batch of a sample that raises even when it is loaded alone."""
+        indices, seed = self._key(assignment)
+        for place, index in enumerate(indices):
+            try:
+                self._reader.load_here(([index], seed))
+            except Exception:
+                return place
+        return None
+
+    def _key(self, assignment: Assignment) -> Key:
+        epoch, batch = assignment[:2]
+        return self.plan.indices(epoch, batch), self.seed_for("load", epoch, batch)
+
+    def _keys(self, step: int, seat: Seat, first: list[Assignment]) -> Iterator[Key]:
         plan = self.plan
-        keys = (
-            (plan.indices(epoch, batch), self.seed_for("load", epoch, batch))
-            for step in range(first_step, self._steps)
-            for epoch, batch, _ in plan.share(step, seat)
-        )
+        later = (a for after in range(step + 1, self._steps) for a in plan.share(after, seat))
+        assignments = itertools.chain(first, later)
+        coming = self._coming = collections.deque()
         # Many at a time, since code that runs once between two batches runs from a cold cache.
-        while run := list(itertools.islice(keys, max(_INDICES_AHEAD // plan.batch_size, 1))):
-            yield from run
+        size = max(_INDICES_AHEAD // plan.batch_size, 1)
+        run = list(itertools.islice(assignments, size))
+        coming.extend(assignment[:2] for assignment in run)
+        while run:
+            keys, run = list(map(self._key, run)), list(itertools.islice(assignments, size))
+            coming.extend(assignment[:2] for assignment in run)
+            yield from keys
 
     def close(self) -> None:
-        self._batches, self._next, self._ahead = iter(()), None, []
+        self._batches, self._coming, self._ahead = iter(()), collections.deque(), []
         self._reader.close()

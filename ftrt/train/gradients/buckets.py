@@ -29,6 +29,7 @@ class Bucket:
         sizes = [shard.numel() + -shard.numel() % alignment for shard in shards]
         self.flat = shards[0].new_zeros(sum(sizes) + extra, dtype=dtype_of(parameters[0]))
         *slots, self.extra = self.flat.split([*sizes, extra])
+        self._gradients = self.flat[: sum(sizes)]
         self._views = [
             slot.as_strided(shard.shape, torch.empty_like(shard, device="meta").stride())
             for slot, shard in zip(slots, shards, strict=True)
@@ -61,7 +62,15 @@ class Bucket:
                     self.replaced.append(gradient)
                 parameter.grad = view
 
-    def give_back(self, used: Iterator[bool], as_views: bool) -> None:
+    def norm(self) -> Tensor:
+        values = self._gradients
+        if values.dtype in (torch.float32, torch.float64) and values.numel() < 2**31:
+            return values.dot(values).sqrt()  # several times as fast on a CPU
+        wide = None if values.is_complex() or values.dtype == torch.float64 else torch.float32
+        norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
+        return norm
+
+    def give_back(self, used: Iterator[bool], as_views: bool, overwrite: bool) -> None:
         """Make the buffer's values the gradients. `used` has a flag for each parameter."""
         for index, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=True)):
             if not next(used):
@@ -73,7 +82,7 @@ class Bucket:
             elif as_views and self._plain[index]:
                 parameter.grad = view
             else:
-                if parameter.grad is None or parameter.grad.is_sparse:
+                if not overwrite or parameter.grad is None or parameter.grad.is_sparse:
                     parameter.grad = torch.empty_like(parameter, dtype=view.dtype)
                 dtensor.local(parameter.grad).copy_(view)
 

@@ -39,6 +39,8 @@ class DDPReducer(Reducer):
         self._buffers: list[buffers.Place] = []
         self._before: tuple[Attempt, buffers.Packed] | None = None
         """The buffers as that attempt found them."""
+        self._broadcast = False
+        """Whether the open share has replaced them by another replica's."""
         self._called = False
         """Whether the script calls the wrapper, and not only the module inside it."""
         self.refresh()
@@ -86,6 +88,7 @@ class DDPReducer(Reducer):
 
     def weigh(self, first: bool) -> None:
         batch = self.passes.batch
+        self._broadcast = self._broadcast and not first
         if first and batch is not None and not self.has_gradients():
             self.weights.deferred = batch.usual
         self.weights.follow(batch)
@@ -94,7 +97,7 @@ class DDPReducer(Reducer):
     def filled(self, index: int, attempt: Attempt) -> buckets.Bucket:
         ranks = max(attempt.contributors, 1) * (self.groups[0].size() if self.groups else 1)
         # Dividing first saves a pass, and keeps fp16 from overflowing.
-        self._buckets[index].fill(self.weights.deferred / ranks, self.as_views)
+        self._buckets[index].fill(self.weights.pending / ranks, self.as_views)
         return self._buckets[index]
 
     def write_tally(self, tally: Tally, into: Tensor) -> None:
@@ -113,7 +116,7 @@ class DDPReducer(Reducer):
             self.wait()
             return
         packed, options = buffers.Packed(self._buffers), dist.BroadcastOptions()
-        options.rootRank = 0
+        options.rootRank = attempt.allotment.first if attempt.allotment else 0
         try:
             for flat in packed.as_bytes():
                 for group in self.groups:
@@ -124,10 +127,20 @@ class DDPReducer(Reducer):
             self.wait()
         if not attempt.failed:
             packed.unpack()
+            self._broadcast = True
+
+    def restore(self) -> None:
+        super().restore()
+        if self._broadcast:  # they may be garbage, or a suspect's
+            self._undo_buffers()
 
     def discard(self) -> None:
         super().discard()
-        before, self._before = self._before, None
+        self._undo_buffers()
+        self._before = None
+
+    def _undo_buffers(self) -> None:
+        before, self._broadcast = self._before, False
         if before and before[0] is self.passes.runtime.attempt and not before[0].state_replaced:
             before[1].unpack()
 

@@ -129,7 +129,7 @@ class ShardReducer(Reducer):
     def filled(self, index: int, attempt: Attempt) -> buckets.Bucket:
         self._check_layout(attempt)
         bucket = self.new_bucket(index, set())  # anew, to take no memory while activations do
-        bucket.fill(1 / max(attempt.contributors, 1), as_views=False)
+        bucket.fill(self.weights.pending / max(attempt.contributors, 1), as_views=False)
         return bucket
 
     def write_tally(self, tally: Tally, into: Tensor) -> None:

@@ -32,7 +32,7 @@ class Passes(Gradients):
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.backwards, self.ignored = 0, set()
+        self.backwards, self.reductions, self.restorable, self.ignored = 0, 0, True, set()
         self.reducers: list[Reducer] = []
         self.batch: Batch | None = None
         """The loader's, inside a share."""
@@ -72,8 +72,11 @@ class Passes(Gradients):
             except Exception as error:
                 self._attempt, self.error = None, error
         self._reached.append(reducer)
+        if reducer.weights.normalised:  # a further pass adds to gradients that are reduced
+            self.restorable = False
         # The buckets of several models could start in another order in another replica.
-        return self._attempt if len(self.reducers) == 1 and self._is_due(reducer) else None
+        early = len(self.reducers) == 1 and self._attempt and self._attempt.grouped
+        return self._attempt if early and self._is_due(reducer) else None
 
     def _is_due(self, reducer: "Reducer") -> bool:
         return reducer.sync if self.batch is None else self.batch.last
@@ -96,6 +99,11 @@ class Passes(Gradients):
 
     def _reduce(self, attempt: Attempt, due: list["Reducer"]) -> None:
         batch = self._reduced_on = self.batch
+        self.reductions += 1
+        if batch is not None:
+            batch.tally.stopwatch.stop()
+            if not attempt.grouped:  # the mend reduces
+                return
         try:
             if len(self.reducers) == 1:
                 due = self.reducers
@@ -126,7 +134,8 @@ class Passes(Gradients):
         for reducer, here, needed in zip(self.reducers, wanted, anywhere, strict=True):
             if needed and not failed:
                 due.append(reducer)
-            elif here:
+            elif here and not (failed and self.batch and self.batch.keep):
+                self.restorable = False
                 reducer.clear(to_none=not failed)
         return due
 
@@ -153,13 +162,28 @@ class Passes(Gradients):
                 "batches, so the result can depend on the number of replicas: clip after that loop"
             )
         first, self.batch = self.batch is None, batch
+        self.reductions, self.restorable = 0, first or self.restorable
         for reducer in self.reducers:
+            if batch is None:
+                reducer.release()
             reducer.weigh(first)
 
     def finish(self) -> None:
         self._settle()
         if self._reduced_on is not self.batch and (attempt := self.runtime.send(Event.BACKWARD)):
             self._reduce(attempt, [])
+
+    def restore(self) -> None:
+        self._witness = None
+        for reducer in self.reducers:
+            reducer.restore()
+
+    def abandon(self) -> None:
+        for reducer in self.reducers:
+            reducer.clear(to_none=False)
+
+    def has_gradients(self) -> bool:
+        return any(reducer.has_gradients() for reducer in self.reducers)
 
     def require_averaged(self, parameters: Iterable[Tensor]) -> None:
         if local := {id(p): reducer for reducer, p in self._local_gradients()}:

@@ -61,6 +61,8 @@ class Reducer(ABC):
         """For each bucket, where its gradients were made: on the forward pass's, or on FSDP2's."""
         self._overlapping: Attempt | None = None
         self._started: list[buckets.Bucket] = []
+        self._kept: list[tuple[Tensor, Tensor | None]] = []
+        """Parameters with autograd's own gradients, for as long as a mend may need those."""
         self._notes = _NO_NOTES
         """For each parameter whether it has a gradient, and then the share's tally."""
 
@@ -174,7 +176,12 @@ class Reducer(ABC):
         index = len(self._started)
         try:
             attempt.join()
+            batch = self.passes.batch
+            if batch is not None and batch.keep and not self.weights.normalised:
+                self._kept += [(parameter, parameter.grad) for parameter in self.layouts[index]]
             self._started.append(bucket := self._fill_in_order(index, attempt))
+            if batch is not None:
+                batch.tally.norms[self, index] = bucket.norm()
             if index == len(self.layouts) - 1:
                 self._write_notes(bucket)
             self.add_up(attempt, bucket.flat, self.quantize)
@@ -209,7 +216,7 @@ class Reducer(ABC):
 
     @torch.no_grad()
     def reduce(self, attempt: Attempt) -> None:
-        """Start what has not started, and wait. A failed attempt leaves gradients of zero."""
+        """Start what has not started, and wait. A failure leaves zeros, or the own gradients."""
         if not self.layouts:
             return
         for _ in self.layouts[len(self._started) :]:
@@ -217,7 +224,10 @@ class Reducer(ABC):
         started, count, batch = self._started, len(self.parameters), self.passes.batch
         self.finish(attempt)
         if attempt.failed:
-            self.clear(to_none=False)
+            if batch is not None and batch.keep:
+                self.restore()
+            else:
+                self.clear(to_none=False)
             return
         used = [parameter.grad is not None for parameter in self.parameters]
         if not all(used) or attempt.contributor is None:  # reading waits for the device
@@ -228,8 +238,18 @@ class Reducer(ABC):
             self.weigh(first=False)
         self._notes, flags = _NO_NOTES, iter(used)
         for bucket in started:
-            bucket.give_back(flags, self.as_views)
+            bucket.give_back(flags, self.as_views, overwrite=not self._kept)
         self.unreduced = False
+
+    def restore(self) -> None:
+        for parameter, gradient in self._kept:
+            parameter.grad = gradient
+        self.release()
+        self.unreduced = self.has_gradients()
+        self.weights.reopen()
+
+    def release(self) -> None:
+        self._kept = []
 
     def wait(self) -> None:
         """For what has started, and be ready for the next backward pass."""
@@ -239,7 +259,7 @@ class Reducer(ABC):
 
     @torch.no_grad()
     def clear(self, to_none: bool) -> None:
-        self.unreduced = False
+        self.unreduced, self._kept = False, []
         for parameter in self.parameters:
             if to_none:
                 parameter.grad = None

@@ -12,6 +12,7 @@ from ftrt.train.core.machine import Effect, Event, IllegalEvent, Phase, State
 OUTCOMES = {
     Effect.BEGIN: Event.BEGUN,
     Effect.BEGIN_LATE: Event.BEGUN,
+    Effect.MEND: Event.BEGUN,
     Effect.VOTE: Event.DECIDED,
     Effect.VOTE_WITHOUT_UPDATE: Event.DECIDED,
 }
@@ -36,7 +37,8 @@ class AnyScript(RuleBasedStateMachine):
                 return performed
             for effect in effects:
                 begins = OUTCOMES[effect] is Event.BEGUN
-                assert begins != self.attempt_is_open, "each attempt gets one vote"
+                opens = begins and effect is not Effect.MEND
+                assert opens != self.attempt_is_open, "each attempt gets one vote"
                 performed.append(effect)
                 assert len(performed) <= 3, "a call comes to an end"
                 self.attempt_is_open = begins and not fails
@@ -57,7 +59,9 @@ class AnyScript(RuleBasedStateMachine):
         assert Effect.VOTE not in effects or event is Event.VOTE, "only a vote leads to an update"
         if event in NEED_AN_ATTEMPT and not fails:
             assert self.attempt_is_open
-        if event is Event.BACKWARD or (self.graph_is_pending and event in KEEP_A_FORWARD_PASS):
+        if event in (Event.BACKWARD, Event.MEND) or (
+            self.graph_is_pending and event in KEEP_A_FORWARD_PASS
+        ):
             assert Effect.BEGIN not in effects, "state moves under a forward pass"
         if event is Event.FORWARD or event is Event.BACKWARD or event not in KEEP_A_FORWARD_PASS:
             self.graph_is_pending = event is Event.FORWARD

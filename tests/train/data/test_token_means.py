@@ -50,7 +50,7 @@ def one_process():
 
 
 class Script:
-    def __init__(self, connect, fsdp=False, dtype=torch.float64, text=TEXT, **options):
+    def __init__(self, connect, fsdp=False, dtype=torch.float64, text=TEXT, mend=True, **options):
         self.module = module = seeded(LanguageModel).to(dtype)
         for part in (module.head, module) if fsdp else ():
             fully_shard(part)
@@ -59,7 +59,9 @@ class Script:
         wrap = ftrt.replicate if fsdp else ftrt.DistributedDataParallel
         self.model = wrap(manager, module, **options)
         self.optimizer = ftrt.Optimizer(manager, inner)
-        self.loader = ftrt.ElasticLoader(manager, text, BATCH_SIZE, BATCHES, shuffle=False)
+        self.loader = ftrt.ElasticLoader(
+            manager, text, BATCH_SIZE, BATCHES, shuffle=False, mend=mend
+        )
 
     def accumulate(self, share, count=lambda real: real.sum(), set_to_none=True):
         self.optimizer.zero_grad(set_to_none)
@@ -117,7 +119,7 @@ def test_with_two_ranks_in_each_replica(processes, new_lighthouse, fsdp):
 
 def train_beside_a_victim(index, fsdp):
     with connecting(replica_id=f"r{index}") as connect:
-        script, means = Script(connect, fsdp), []
+        script, means = Script(connect, fsdp, mend=False), []
         for share in script.loader:
             if index == 1 and script.manager.current_step() == 1:
                 script.module.head.register_forward_hook(
@@ -130,7 +132,7 @@ def train_beside_a_victim(index, fsdp):
 
 
 @pytest.mark.parametrize("fsdp", [False, True])
-def test_a_death_spoils_no_mean(processes, new_lighthouse, monkeypatch, fsdp):
+def test_a_dropped_step_has_no_mean(processes, new_lighthouse, monkeypatch, fsdp):
     monkeypatch.setenv("FTRT_REPLICAS", "2")
     address = new_lighthouse()
     survivor, _ = [
