@@ -18,6 +18,7 @@ SECTIONS = {
     "trainer_step": "A step of Hugging Face's Trainer",
     "lightning_accelerate": "Lightning and Accelerate",
     "recovery": "Recovery from a kill",
+    "mending": "Deaths, joins and slow replicas, with the loader",
     "warm": "Warm restarts",
     "heal": "Healing",
     "soak": "Soak",

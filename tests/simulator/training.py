@@ -197,7 +197,7 @@ class Process(Driver):
 
     def _begin(self, can_move):
         rank, world = self.rank, self.world
-        wanted = can_move and (rank.must_block or world.shape.sync)
+        wanted = can_move and (rank.must_block or world.shape.blocks)
         self.blocked = wanted and not self._strikes("no heal")
         self._update, self._answer = None, None
         self._ask(self.blocked)

@@ -37,6 +37,11 @@ class Shape:
     interlude_s: float = 0.0
     """How long a replica works on each run of parts."""
 
+    @property
+    def blocks(self):
+        """Whether every round does."""
+        return self.sync or self.loop == "shares"
+
 
 class LighthouseProcess:
     def __init__(self, world, number):
@@ -292,7 +297,7 @@ class World:
         if self.steady != train.quorum_id:
             self.steady, self._steady_steps = train.quorum_id, Counter()
         # Promises 3 and 9: a steady round overlaps, and carries no member list.
-        if everyone and train.roster is None and process.blocked == self.shape.sync:
+        if everyone and train.roster is None and process.blocked == self.shape.blocks:
             self._steady_steps[process] += not train.unchecked
 
     def healed(self, process, receive):

@@ -4,6 +4,8 @@ import heapq
 import statistics
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ftrt.coord.messages import Allotment, Claim
 
 SAVING = 0.1
@@ -40,6 +42,13 @@ def first_deal(claims: Sequence[Claim], quotas: tuple[int, ...]) -> list[Allotme
         Allotment(tuple(batches_of(place, size, count, quotas)), place, size)
         for place in range(size)
     ]
+
+
+def gain_s(claims: Sequence[Claim], joiners: int) -> float:
+    """How much sooner the step would end if so many more replicas took part in it."""
+    count, more = claims[0].batches, [*claims, *[replace(claims[0], batch_s=0.0)] * joiners]
+    before, after = (_duration(c, _costs(c), _even(count, len(c))) for c in (claims, more))
+    return before - after
 
 
 def batches_of(place: int, size: int, count: int, quotas: tuple[int, ...]) -> range:

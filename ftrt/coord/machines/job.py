@@ -81,6 +81,8 @@ class Job:
         self.links_in_doubt = False
         """A failure that a broken link could explain has not been looked into yet."""
         self.progress_at = now
+        self.heal_s: float | None = None
+        """How long the latest joiner took to load the state of a job that had trained."""
         self.settled_at = now + settings.reconnect_s
 
         self.quorum: TrainingQuorum | None = None

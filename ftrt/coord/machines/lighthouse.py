@@ -19,6 +19,7 @@ from ftrt.coord.messages import (
     Leave,
     Probed,
     Quit,
+    Receive,
     Remark,
     Roster,
     ToReplica,
@@ -154,6 +155,8 @@ class Lighthouse:
                 member.strikes = member.failed_attempts = 0
             if ask.heals > member.ask.heals:
                 self._stalls = 0
+                if ask.healed_step and isinstance(member.answer, Receive):
+                    job.heal_s = job.now - member.receiving_since
         elif fault.kind == "own":
             job.strike(member, None)
         elif fault.kind in ("export", "transfer"):

@@ -28,6 +28,7 @@ class Member:
     """The last reason for waiting that it was sent."""
     heal: Roster | None = None
     """The heal in which it is donor or joiner, until its next answer."""
+    receiving_since: float = 0.0
     progress: int = 0
     strikes: int = 0
     """How many failures in a row were counted against it."""

@@ -237,6 +237,7 @@ class Rounds:
             job.answer(donor, Send(donor.ask.turn, roster))
             for joiner in served:
                 self._report_heal(joiner, donor, version)
+                joiner.receiving_since = job.now
                 in_place = recovery.may_heal_in_place(joiner, holders)
                 job.answer(
                     joiner, Receive(joiner.ask.turn, roster, version, donor.ask.metadata, in_place)

@@ -75,6 +75,8 @@ class Shares:
             for member in holders
         ) or not all(claim.overlaps and claim.batches == claims[0].batches for claim in claims):
             return
+        if job.heal_s is not None and job.heal_s < dealing.gain_s(claims, len(job.healing)):
+            return  # waiting for the joiners costs less than doing without them
         self._overlaps += 1
         name = f"{job.incarnation}-overlap-{self._overlaps}"
         allotments = dealing.first_deal(claims, dealing.quotas(claims, ()))

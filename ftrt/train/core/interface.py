@@ -179,8 +179,12 @@ class Runtime(ABC):
         """Returns `attempt`. With `block`, a round that this begins is over on return."""
 
     @abstractmethod
-    def begin_share(self, claim: Callable[[], Claim | None], block: bool) -> None:
-        """`Event.SHARE`. The claim is read for each round, since a heal moves the loader."""
+    def begin_share(self, claim: Callable[[], Claim | None], meanwhile: Callable[[], None]) -> None:
+        """`Event.SHARE`. A share needs its round's answer, so state may always move in it.
+
+        The claim is read for each round, since a heal moves the loader. `meanwhile` runs while a
+        round is on the wire.
+        """
 
     @abstractmethod
     def mend(self, claim: Claim) -> None:

@@ -76,6 +76,7 @@ class StepRuntime(Runtime):
         self._request: Request | None = None
         self._claim: Callable[[], Claim | None] | None = None
         """The loader's, while it asks for a share or a mend."""
+        self._meanwhile: Callable[[], None] | None = None
         self._fingerprint: int | None = None
         """As the attempt began, if it is audited."""
         self._early_error: Exception | None = None
@@ -127,12 +128,12 @@ class StepRuntime(Runtime):
             self._require_whole_state()
         return self.attempt
 
-    def begin_share(self, claim: Callable[[], Claim | None], block: bool) -> None:
-        self._claim = claim
+    def begin_share(self, claim: Callable[[], Claim | None], meanwhile: Callable[[], None]) -> None:
+        self._claim, self._meanwhile = claim, meanwhile
         try:
-            self.send(Event.SHARE, block)
+            self.send(Event.SHARE, block=True)
         finally:
-            self._claim = None
+            self._claim = self._meanwhile = None
 
     def mend(self, claim: Claim) -> None:
         self._claim = lambda: claim
@@ -432,6 +433,8 @@ class StepRuntime(Runtime):
             self.drainer.go_on(
                 lambda: client.ask(moves, request.shrink_only, own, claim), may_leave
             )
+            if self._meanwhile is not None:
+                self._meanwhile()
 
         if moves:
             self.healer.until_training(ask, self._resume, deadline)

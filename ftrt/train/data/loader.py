@@ -122,13 +122,9 @@ class ElasticLoader:
         return runtime.current_step() > 0 and "ftrt.loader.1" not in runtime.registry
 
     def _next_attempt(self) -> Attempt | None:
-        # The round that may end the loop blocks, since no later one could heal this replica.
-        may_end = self._guard.share is None or self._start + 1 >= self._steps
         self._history.between_steps()
         try:
-            self._runtime.begin_share(self._first_claim, block=may_end)
-            if not may_end:
-                self._fetcher.read_ahead()
+            self._runtime.begin_share(self._first_claim, self._fetcher.read_ahead)
             return self._runtime.joined()
         except TimeoutError as error:
             if self._position() < self._steps:

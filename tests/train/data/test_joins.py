@@ -38,7 +38,7 @@ def go_on(*replicas):
 
 
 def joining(job, plot, fsdp=False):
-    """Returns once the holders have reached the plot's wait in step 3, with the joiner loading."""
+    """Returns once the holders have reached the plot's wait in step 2, with the joiner loading."""
     options = {"rows": Rows(STEPS), "fsdp": fsdp}
     holders = job.start(*(Script({(1, "after"): "wait"} | plot, **options) for _ in range(2)))
     hear(*holders)
@@ -46,25 +46,25 @@ def joining(job, plot, fsdp=False):
     job.await_waiting("r2")
     go_on(*holders)
     assert hear(joiner) == {"loading"}
-    assert {step for step, _ in hear(*holders)} == {3}
+    assert {step for step, _ in hear(*holders)} == {2}
     return holders, joiner
 
 
 @pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, True)])
 def test_the_holders_compute_while_the_joiner_loads(plotted, ranks, fsdp):
     job = plotted(ranks)
-    holders, joiner = joining(job, {(3, 2): "wait"}, fsdp)
+    holders, joiner = joining(job, {(2, 2): "wait"}, fsdp)
     go_on(*holders, joiner)
     results = outcomes(*holders, joiner)
     assert_plain(results, steps=STEPS)
     assert not any(map(dropped, results))
-    assert list(map(len, batches_at(3, results))) == [6, 6, 0]
-    assert list(map(len, batches_at(4, results))) == [4, 4, 4]
+    assert list(map(len, batches_at(2, results))) == [6, 6, 0]
+    assert list(map(len, batches_at(3, results))) == [4, 4, 4]
     assert len(job.events("overlap")) == 1 and not job.events("audit")
 
 
 def test_a_joiners_death_costs_no_step(plotted):
-    holders, (joiner,) = joining(plotted(), {(3, 2): "wait"})
+    holders, (joiner,) = joining(plotted(), {(2, 2): "wait"})
     joiner.signal(signal.SIGKILL)
     go_on(*holders)
     results = outcomes(*holders)
@@ -73,7 +73,7 @@ def test_a_joiners_death_costs_no_step(plotted):
 
 
 def test_a_holders_death_is_mended_with_the_joiner(plotted):
-    (donor, (victim,)), joiner = joining(plotted(), {(3, 2): "wait"})
+    (donor, (victim,)), joiner = joining(plotted(), {(2, 2): "wait"})
     victim.signal(signal.SIGKILL)
     go_on(donor, joiner)
     results = outcomes(donor, joiner)
@@ -83,7 +83,7 @@ def test_a_holders_death_is_mended_with_the_joiner(plotted):
 
 def test_a_write_to_the_served_parameters_fails_the_heal_and_the_next_one_blocks(plotted):
     job = plotted()
-    holders, joiner = joining(job, {(3, 0): "write", (3, 2): "wait"})
+    holders, joiner = joining(job, {(2, 0): "write", (2, 2): "wait"})
     go_on(joiner)
     job.await_event("failure")
     go_on(*holders)
@@ -92,8 +92,8 @@ def test_a_write_to_the_served_parameters_fails_the_heal_and_the_next_one_blocks
 
 
 def test_a_collective_before_the_inner_loop_drops_the_overlapped_step(plotted):
-    holders, joiner = joining(plotted(), {(3, "before"): "allreduce", (3, 2): "wait"})
+    holders, joiner = joining(plotted(), {(2, "before"): "allreduce", (2, 2): "wait"})
     go_on(*holders, joiner)
     results = outcomes(*holders, joiner)
     assert_plain(results, steps=STEPS)
-    assert dropped(results[0]) == [3]
+    assert dropped(results[0]) == [2]

@@ -1,0 +1,179 @@
+"""What a death, a join and a slow replica cost a job with the loader, under `ftrt run --warm`.
+
+A step has 24 batches, and a sleep of 100 ms stands for each one's time on a device.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import harness
+from benchmarks.harness import Row
+
+REPLICAS, BATCHES, BATCH_S, KILL_EVERY_S = 4, 24, 0.1, 6.0
+STEP_S = BATCHES / REPLICAS * BATCH_S
+
+SCRIPT = f"""
+import os, sys, time, torch, ftrt
+from ftrt.ckpt import HTTPTransport
+mend, transfer_s, last_slowdown = map(float, sys.argv[1:])
+batch_s = {BATCH_S} * (last_slowdown if os.environ["REPLICA_GROUP_ID"] == "3" else 1)
+
+class SlowLink(HTTPTransport):
+    def recv_checkpoint(self, *args):
+        time.sleep(transfer_s)
+        return super().recv_checkpoint(*args)
+
+net = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256))
+adam = torch.optim.AdamW(net.parameters())
+with ftrt.Manager(state=dict(model=net, optim=adam), checkpoint_transport=SlowLink()) as manager:
+    model, optimizer = ftrt.DistributedDataParallel(manager, net), ftrt.Optimizer(manager, adam)
+    data = torch.randn({BATCHES} * 8, 256)
+    for share in ftrt.ElasticLoader(manager, data, 8, {BATCHES}, epochs=10**6, mend=bool(mend)):
+        optimizer.zero_grad()
+        for batch in share:
+            time.sleep(batch_s)
+            model(batch).square().mean().backward()
+        if optimizer.step():
+            step, size = manager.current_step(), manager.num_participants()
+            print("commit", step, size, os.getpid(), time.monotonic())
+"""
+
+
+class Job:
+    def __init__(self, launcher: subprocess.Popen) -> None:
+        self.commits: dict[int, tuple[float, int]] = {}
+        """For each step: when it was first committed, and by how many."""
+        self.pids: dict[int, int] = {}
+        self.spares = 0
+        threading.Thread(target=self._read, args=(launcher,), daemon=True).start()
+
+    def _read(self, launcher: subprocess.Popen) -> None:
+        for line in launcher.stdout:
+            self.spares += "is ready for warm restarts" in line
+            if "] commit " in line:
+                _, replica, _, step, size, pid, at = line.replace("]", "").split()
+                self.pids[int(replica)] = int(pid)
+                self.commits.setdefault(int(step), (float(at), int(size)))
+
+    def wait_until(self, condition) -> None:
+        deadline = time.monotonic() + 180
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError("the job made no progress")
+            time.sleep(0.005)
+
+    def next_step(self) -> int:
+        step = len(self.commits) + 1
+        self.wait_until(lambda: step in self.commits)
+        return step
+
+    def seconds(self, step: int) -> float:
+        return self.commits[step][0] - self.commits[step - 1][0]
+
+    def steady_seconds(self, steps: int) -> float:
+        return statistics.mean(self.seconds(self.next_step()) for _ in range(steps))
+
+    def kill(self, replica: int) -> None:
+        os.kill(self.pids.pop(replica), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def started(replicas=REPLICAS, mend=True, transfer_s=0.0, slowdown=1.0) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(SCRIPT)
+        command = [sys.executable, "-m", "ftrt", "run", "--replicas", replicas, "--warm", script]
+        launcher = subprocess.Popen(
+            list(map(str, [*command, int(mend), transfer_s, slowdown])),
+            env=harness.environment("ftrt"),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        try:
+            job = Job(launcher)
+            job.wait_until(lambda: job.spares >= replicas and len(job.commits) > 6)
+            yield job
+        finally:
+            launcher.terminate()
+            launcher.wait()
+
+
+def kills_and_joins(mend: bool, transfer_s: float, count: int) -> tuple[float, float]:
+    """The mean step with a kill at some moment in it, and the step in which that replica joins."""
+    killed, joined = [], []
+    with started(mend=mend, transfer_s=transfer_s) as job:
+        for turn in range(count):
+            step = job.next_step() + 1
+            time.sleep(STEP_S * (turn + 0.5) / count)
+            job.kill(turn % REPLICAS)
+            job.wait_until(lambda: len(job.pids) == REPLICAS)
+            later = range(step + 1, job.next_step())
+            killed.append(job.seconds(step))
+            joined.append(job.seconds(next(s for s in later if job.commits[s][1] == REPLICAS)))
+    return statistics.mean(killed), statistics.mean(joined)
+
+
+def steps_per_second(job: Job, kills: int) -> float:
+    """Every step has the same samples. Kills come at any moment of a step."""
+    first, began, rng = job.next_step(), time.monotonic(), random.Random(0)
+    for turn, replica in zip(range(kills), itertools.cycle(range(REPLICAS))):
+        time.sleep(began + turn * KILL_EVERY_S + rng.uniform(0, STEP_S) - time.monotonic() + 0.01)
+        job.kill(replica)
+    time.sleep(began + kills * KILL_EVERY_S - STEP_S / 2 - time.monotonic())
+    last = job.next_step()
+    return (last - first) / (job.commits[last][0] - job.commits[first][0])
+
+
+def run(quick: bool = False) -> list[Row]:
+    steps, count = (4, 2) if quick else (12, 6)
+    with started(REPLICAS - 1) as job:
+        short_s = job.steady_seconds(steps)
+    with started() as job:
+        healthy_s = job.steady_seconds(steps)
+        rate = steps_per_second(job, 2 * count)
+    with started(slowdown=2) as job:
+        slow_s = job.steady_seconds(steps)
+    kill_s, join_s = kills_and_joins(True, STEP_S, count)
+    dropped_s, blocked_s = kills_and_joins(False, STEP_S, count)
+    _, long_join_s = kills_and_joins(True, 3 * STEP_S, count // 2)
+
+    def row(measure: str, ours_s: float, name: str, base_s: float, most: float, off_s=0.0) -> Row:
+        baseline = f"{name} {base_s:.2f} s"
+        baseline += f"; with `mend=False` {off_s / base_s:.2f} times that" if off_s else ""
+        ratio = ours_s / base_s
+        return Row(measure, f"{ours_s:.2f} s", baseline, f"{ratio:.2f}", f"≤ {most}", ratio <= most)
+
+    three = "a steady step of three"
+    return [
+        row(
+            "A step in which one replica of four is killed", kill_s, three, short_s, 1.1, dropped_s
+        ),
+        row(
+            "A step with a join; the transfer takes a step", join_s, three, short_s, 1.1, blocked_s
+        ),
+        row("The same; it takes three steps", long_join_s, three, short_s, 2.4),
+        row("A step with one of four at half speed", slow_s, "a healthy step", healthy_s, 1.25),
+        Row(
+            "Samples a second with a kill every 6 s",
+            f"{rate * BATCHES * 8:.0f}",
+            f"with none {BATCHES * 8 / healthy_s:.0f}",
+            f"{rate * healthy_s:.3f}",
+            "≥ 0.95",
+            rate * healthy_s >= 0.95,
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    harness.main(run)
