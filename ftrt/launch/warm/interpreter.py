@@ -5,6 +5,7 @@ Its arguments are a socket to the launcher, the file that lists the imports, and
 socket, stdout and stderr.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -33,6 +34,7 @@ def main() -> None:
     _pose_as(words)
     _import_all(Path(listing), launcher)
     gc.freeze()  # or each rank's first collection would copy all these pages
+    atexit.register(gc.unfreeze)  # extension modules report what is never collected as a leak
     channel = _fork_on_request(launcher)
     _, variables = keeper.fork_rank(channel)
     os.environ.update(variables)
