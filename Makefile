@@ -12,7 +12,7 @@ on_each_torch = failed=; for version in $(TORCH_VERSIONS); do \
 		&& "$$python" $(1) || failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "failed on torch$$failed"; exit 1; }
 
-.PHONY: demo test simulate soak test-versions test-nccl lint wheel bench
+.PHONY: demo test simulate soak test-versions test-nccl test-trainer lint wheel bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/ftrt demo
@@ -31,6 +31,12 @@ test-versions:
 
 test-nccl:
 	@$(call on_each_torch,-m tests.nccl_stub -n 2 $(ARGS))
+
+# The oldest Transformers and Accelerate that pyproject.toml admits; `make test` has the newest.
+test-trainer: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest \
+		transformers==5.19.0 accelerate==1.12.0
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest tests/integrations/transformers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

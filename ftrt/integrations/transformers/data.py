@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 import ftrt
 
@@ -71,6 +71,16 @@ class Epochs:
         """How many epochs have been trained, as `TrainerState` counts them."""
         whole, steps = divmod(self.loader.state_dict()["position"], self.steps_per_epoch)
         return whole + steps * self.batches_per_step / len(self._batches)
+
+    @property
+    def batches_of_step(self) -> int:
+        done = self.loader.state_dict()["position"] % self.steps_per_epoch * self.batches_per_step
+        return int(min(self.batches_per_step, len(self._batches) - done))
+
+    def first_batches(self) -> Iterator[Any]:
+        """The same in every rank, for a look at the loss."""
+        dataset, size = self._dataloader.dataset, self._args.train_batch_size
+        return iter(DataLoader(dataset, size, collate_fn=self._dataloader.collate_fn))
 
     def end_epoch(self) -> None:
         self._seek(math.ceil(self.epoch) * self.steps_per_epoch)

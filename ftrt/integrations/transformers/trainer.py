@@ -20,11 +20,11 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 import ftrt
 from ftrt.integrations.transformers import options
-from ftrt.integrations.transformers.base import replaced
 from ftrt.integrations.transformers.callbacks import Callbacks
 from ftrt.integrations.transformers.counts import StepCounts, give_metrics
 from ftrt.integrations.transformers.data import Epochs
 from ftrt.integrations.transformers.evaluation import Evaluating
+from ftrt.integrations.transformers.loss import divides_by_items, weighed
 from ftrt.integrations.transformers.progress import Progress
 from ftrt.integrations.transformers.saving import EXTRAS_NAME, Saving, newest_of_this_job
 
@@ -48,8 +48,8 @@ class _Caller(nn.Module):
 class TrainerMixin(Saving, Evaluating):
     """Makes a subclass of `transformers.Trainer` fault tolerant. List it first among the bases."""
 
-    _has_trained = False
-    """In this process, with any trainer."""
+    _latest: "TrainerMixin | None" = None
+    """The last one to have trained in this process."""
 
     # Setting up.
 
@@ -70,14 +70,15 @@ class TrainerMixin(Saving, Evaluating):
         raise ValueError("ftrt's Trainer does not support hyperparameter_search: run a job a trial")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if TrainerMixin._has_trained and os.environ.get("FTRT_LIGHTHOUSE"):
+        latest = TrainerMixin._latest
+        if latest is not None and os.environ.get("FTRT_LIGHTHOUSE"):
             raise RuntimeError(
                 "ftrt's Trainer does not support a second train() in one job, since a restarted "
                 "replica would begin with the first: run each phase as a job of its own"
             )
-        if self.manager is not None:
-            self.manager.shutdown()
-            self.manager = None
+        if latest is not None and latest.manager is not None:  # its hooks may be on this model
+            latest.manager.shutdown()
+            latest.manager = None
         # If every replica has died, this is all that is left of the job.
         self._own_checkpoint = newest_of_this_job(self.args.output_dir)
         return super().train(self._own_checkpoint or resume_from_checkpoint, *args, **kwargs)
@@ -103,6 +104,8 @@ class TrainerMixin(Saving, Evaluating):
             data.steps, data.steps_per_epoch, data.epochs, resume_from_checkpoint, trial
         )
         self._prepare_for_training(data.steps, dataloader, resume_from_checkpoint)
+        with self._batch_alone():
+            self._divides_by_items = divides_by_items(self, data.first_batches())
         state, self._ignored_keys = self.state, ignore_keys_for_eval
         self._tr_loss, self._total_loss_scalar = torch.tensor(0.0, device=args.device), 0.0
         self._initial_global_step = self._globalstep_last_logged = state.global_step
@@ -129,7 +132,7 @@ class TrainerMixin(Saving, Evaluating):
             "trainer": self._progress,
         }
         manager = self.manager = ftrt.Manager(state=state)
-        TrainerMixin._has_trained = True
+        TrainerMixin._latest = self
         self._run_passes: Callable[[Callable[[], object]], object] = _Caller(model)
         if self.is_fsdp_enabled:
             ftrt.replicate(manager, model)
@@ -206,12 +209,13 @@ class TrainerMixin(Saving, Evaluating):
         """One attempt at a step. If it commits, its loss and its counts are added to the job's."""
         callbacks, state = self.callback_handler, self.state
         counts = StepCounts(self, callbacks.reports)
+        summed = None if self._divides_by_items else self._data.batches_of_step
         self.model.zero_grad()
         for number, inputs in enumerate(share):
             if number:
                 self.control = callbacks.on_substep_end(self.args, state, self.control)
-            with counts.batch(inputs, is_padding=not share.weight), self._batch_alone():
-                self._train_batch(share, inputs)
+            with counts.batch(inputs, is_padding=not share.weight):
+                self._train_batch(share, inputs, summed)
         counts.add_up(manager)
         is_first = manager.participating_rank() == 0
         if not manager.should_commit():
@@ -228,27 +232,9 @@ class TrainerMixin(Saving, Evaluating):
         give_metrics(self, "train", counts.metrics)
         return True
 
-    def _train_batch(self, share: Any, inputs: Any) -> None:
-        """The Trainer sees a step of one batch, and the share gives that batch its weight."""
-        self.current_gradient_accumulation_steps = 1
-        (inputs,), items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
-        counts_items = self.loss_is_scaled_for_ga
-        if counts_items is None:
-            counts_items = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
-        share.weigh(items if counts_items and items is not None else 1)
-        backward, recorded = self.accelerator.backward, False
-
-        def record_and_backward(loss: torch.Tensor, **kwargs: Any) -> None:
-            nonlocal recorded
-            if not recorded:
-                recorded = True
-                share.record(loss=loss)
-            backward(loss, **kwargs)
-
-        with replaced(self.accelerator, backward=record_and_backward):
+    def _train_batch(self, share: Any, inputs: Any, summed: int | None) -> None:
+        with self._batch_alone(), weighed(self, share, inputs, summed) as items:
             self._run_passes(lambda: self.training_step(self.model_wrapped, inputs, items))
-        if not recorded:
-            raise RuntimeError("training_step must pass its loss to self.accelerator.backward")
 
     def _update(self) -> tuple[Any, float]:
         """Returns the gradients' norm, and the learning rate that was used."""

@@ -1,5 +1,6 @@
 """The libraries take seconds to import, so one process does that and forks all the others."""
 
+import gc
 import importlib
 import traceback
 
@@ -13,6 +14,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 def _serve():
     jobs = importlib.import_module("tests.integrations.transformers.jobs")
+    gc.freeze()  # the Trainer collects garbage, which would copy the libraries into each fork
     while True:
         args, options = listen()
         try:

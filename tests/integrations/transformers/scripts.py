@@ -204,7 +204,7 @@ def lm(kills=None, resume=None, patience=None, **arguments):
     return train(lm_trainer(**arguments), kills, resume, patience)
 
 
-def classifier(kills=None, patience=None, own_folder=False, plain_loss=True, **arguments):
+def classifier(kills=None, patience=None, own_folder=False, scaled=None, **arguments):
     """Its loss is a mean over samples, and its metrics need every prediction."""
 
     def labelled(count, seed):
@@ -226,13 +226,12 @@ def classifier(kills=None, patience=None, own_folder=False, plain_loss=True, **a
     model = BertForSequenceClassification(
         BertConfig(vocab_size=WORDS, num_hidden_layers=1, **shape)
     )
-    if plain_loss:  # or the stock Trainer would add the batches' means up
-        model.accepts_loss_kwargs = False
     if own_folder:
         arguments["output_dir"] = f"out-{replica()}"
     args = TrainingArguments(**DEFAULTS | arguments)
     base = Trainer if in_job() else transformers.Trainer
     trainer = base(model, args, pad, labelled(43, 0), labelled(20, 1), compute_metrics=metrics)
+    trainer.loss_is_scaled_for_ga = scaled
     return train(trainer, kills, patience=patience)
 
 
@@ -352,8 +351,9 @@ def refusals():
     errors["deepspeed"] = error_of(build, {}, deepspeed="zero3.json")
     errors["DataParallel"] = error_of(build, {}, _n_gpu=2)
     errors["hyperparameter_search"] = error_of(build({}).hyperparameter_search)
+    alone = TrainingArguments(**DEFAULTS)
     os.environ["WORLD_SIZE"] = "2"
-    errors["use_cpu"] = error_of(build, {"use_cpu": False})
+    errors["use_cpu"] = error_of(Trainer, tiny_llama(), alone)
     return errors
 
 
@@ -361,6 +361,12 @@ def twice():
     trainer = lm_trainer(max_steps=1)
     trainer.train()
     return error_of(trainer.train)
+
+
+def in_two_phases(base):
+    first = lm_trainer(base={"stock": transformers.Trainer, "ours": Trainer}[base], max_steps=2)
+    first.train()
+    return train(type(first)(first.model, first.args, pad, first.train_dataset))
 
 
 def guarded():

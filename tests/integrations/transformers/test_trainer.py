@@ -32,6 +32,7 @@ def test_a_classifier_with_metrics_through_a_death_in_its_evaluation(run):
     options |= {"num_train_epochs": 2.5, "lr_scheduler_type": "reduce_lr_on_plateau"}
     options["lr_scheduler_kwargs"] = {"patience": 0, "threshold": 0.9}
     stock = run.stock("classifier", **options)
+    assert stock["logs"][0]["loss"] > 2, "BERT ignores the count, so its batches' losses add up"
     results = run.job("classifier", deaths=1, kills={0: ("on_prediction_step", 6)}, **options)
     assert_as_stock(results, stock)
     assert_same_files(run)
@@ -75,10 +76,10 @@ def test_bf16_autocasts_and_gives_the_stock_result_to_its_rounding(run):
     assert abs(ours - rounded) < abs(ours - unrounded) / 10
 
 
-def test_a_loss_that_ignores_the_count_is_averaged_and_metrics_need_no_shared_folder(run):
-    options = {"max_steps": 3, "dataloader_drop_last": True}
+def test_a_loss_that_is_a_plain_mean_with_metrics_and_no_shared_folder(run):
+    options = {"num_train_epochs": 1, "scaled": False}
     stock = run.stock("classifier", **options)
-    results = run.job("classifier", 2, own_folder=True, plain_loss=False, **options)
+    results = run.job("classifier", 2, own_folder=True, **options)
     assert_as_stock(results, stock, processes=2)
     assert not list(run.directory.glob("job/out*/_ftrt*"))
 
@@ -98,7 +99,9 @@ def test_what_it_cannot_honour_is_refused_by_name(run):
         assert "does not support" in error and name in error
 
 
-def test_a_second_train_in_one_job_is_refused(run):
+def test_a_second_train_is_refused_in_a_job_and_works_without_a_launcher(run):
+    ours, stock = (run.stock("in_two_phases", base=base) for base in ("ours", "stock"))
+    assert_as_stock([ours], stock, processes=1)
     assert "does not support a second train()" in run.job("twice", 1)[0]
 
 

@@ -1,0 +1,82 @@
+"""Gives each batch the weight that it has in a step of the stock Trainer.
+
+That adds up the batches' losses, having told them the whole step's count of items and of batches.
+No replica knows the first of those until the step is over. So a loss that divides by it is given
+its own batch's count instead, and the share turns such means into the step's.
+"""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from ftrt.integrations.transformers import counts
+from ftrt.integrations.transformers.base import replaced
+
+logger = logging.getLogger("ftrt")
+
+_BATCHES_TO_TRY = 100
+
+
+def _count(trainer: Any, inputs: Any) -> Any:
+    return trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
+
+
+def divides_by_items(trainer: Any, batches: Iterable[Any]) -> bool:
+    """Found by trying, since many models accept `num_items_in_batch` and then ignore it."""
+    declared = trainer.loss_is_scaled_for_ga
+    is_passed = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+    if not (is_passed if declared is None else declared):
+        return False
+    for inputs in itertools.islice(batches, _BATCHES_TO_TRY):
+        if (items := _count(trainer, inputs)) is None:
+            return False
+        if not items:
+            continue
+        own, halved = (_loss(trainer, inputs, items * times) for times in (1, 2))
+        ignores = bool(own != 0 and torch.isclose(own, halved, rtol=0.01, atol=0))
+        if ignores and declared is None and trainer.args.gradient_accumulation_steps > 1:
+            logger.warning(
+                "the loss ignores num_items_in_batch, so a step's is the sum of its batches', as "
+                "in the stock Trainer. For their mean, set trainer.loss_is_scaled_for_ga = False"
+            )
+        return not ignores
+    return True
+
+
+@torch.no_grad()
+def _loss(trainer: Any, inputs: Any, items: Any) -> Any:
+    set_seed(trainer.args.seed)
+    trainer.model.eval()  # so that no running statistics change
+    trainer.current_gradient_accumulation_steps = 1
+    with counts.collecting_metrics(trainer, "eval"), trainer.compute_loss_context_manager():
+        inputs = trainer._prepare_inputs(inputs)
+        return trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items).mean()
+
+
+@contextlib.contextmanager
+def weighed(trainer: Any, share: Any, inputs: Any, summed: int | None) -> Iterator[Any]:
+    """Around a `training_step`, whose `num_items_in_batch` it gives.
+
+    `summed` is the step's number of batches, or None if the loss divides by the items.
+    """
+    items, backward, recorded = _count(trainer, inputs), trainer.accelerator.backward, False
+    trainer.current_gradient_accumulation_steps = summed or 1
+    share.weigh(1 if summed or items is None else items)
+
+    def record_and_backward(loss: torch.Tensor, **kwargs: Any) -> None:
+        nonlocal recorded
+        loss = loss * summed if summed else loss  # the share takes the mean
+        if not recorded:
+            recorded = True
+            share.record(loss=loss)
+        backward(loss, **kwargs)
+
+    with replaced(trainer.accelerator, backward=record_and_backward):
+        yield items
+    if not recorded:
+        raise RuntimeError("training_step must pass its loss to self.accelerator.backward")
