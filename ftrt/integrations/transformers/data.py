@@ -49,7 +49,7 @@ class Epochs:
             self.samples = len(dataloader.dataset) * args.num_train_epochs
         self.epochs = math.ceil(self.steps / self.steps_per_epoch)
 
-    def open(self, manager: "ftrt.Manager") -> None:
+    def open(self, manager: "ftrt.Manager", on_bad_batch: Any) -> None:
         args, batches = self._args, self._batches
         self.loader = ftrt.ElasticLoader(
             manager,
@@ -60,6 +60,7 @@ class Epochs:
             shuffle=isinstance(batches.sampler, RandomSampler),
             seed=args.seed,
             drop_last=batches.drop_last,
+            on_bad_batch=on_bad_batch,
             **loading_options(self._dataloader),
         )
 

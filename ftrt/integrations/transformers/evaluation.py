@@ -93,6 +93,8 @@ class Evaluating(InJob):
             name = self._in_one_replica(manager, _new_folder_name)
             folder = Path(args.output_dir, name)
 
+        all_count_alike = self.gather_function == self.accelerator.gather  # as in Seq2SeqTrainer
+
         def score(batch: tuple[int, Any]) -> dict[str, Any]:
             number, inputs = batch[0], self._prepare_inputs(batch[1])
             samples = len(batches.indices[number])
@@ -105,8 +107,9 @@ class Evaluating(InJob):
             self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
             if loss is not None:
                 counted = loss.isfinite() | (not args.logging_nan_inf_filter)
-                sums["loss"] = loss.double().where(counted, 0) * samples
-                sums["scored"] = counted * samples
+                weight = args.eval_batch_size if all_count_alike else samples
+                sums["loss"] = loss.double().where(counted, 0) * weight
+                sums["scored"] = counted * weight
             return sums | {"samples": samples}
 
         options = loading_options(dataloader) | {"collate_fn": itemgetter(0)}

@@ -22,7 +22,7 @@ logger = logging.getLogger("ftrt")
 _BATCHES_TO_TRY = 100
 
 
-def _count(trainer: Any, inputs: Any) -> Any:
+def count_items(trainer: Any, inputs: Any) -> Any:
     return trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
 
 
@@ -33,7 +33,7 @@ def divides_by_items(trainer: Any, batches: Iterable[Any]) -> bool:
     if not (is_passed if declared is None else declared):
         return False
     for inputs in itertools.islice(batches, _BATCHES_TO_TRY):
-        if (items := _count(trainer, inputs)) is None:
+        if (items := count_items(trainer, inputs)) is None:
             return False
         if not items:
             continue
@@ -64,7 +64,7 @@ def weighed(trainer: Any, share: Any, inputs: Any, summed: int | None) -> Iterat
 
     `summed` is the step's number of batches, or None if the loss divides by the items.
     """
-    items, backward, recorded = _count(trainer, inputs), trainer.accelerator.backward, False
+    items, backward, recorded = count_items(trainer, inputs), trainer.accelerator.backward, False
     trainer.current_gradient_accumulation_steps = summed or 1
     share.weigh(1 if summed or items is None else items)
 

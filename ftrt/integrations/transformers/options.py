@@ -25,8 +25,8 @@ def _refusals(args: Any, model: Any) -> Iterator[tuple[str, str]]:
         yield "fsdp_config['xla']", "ftrt has no process group for XLA"
     if args.fsdp and int(args.fsdp_config.get("version", 2)) != 2:
         yield "fsdp_config['version'] = 1", "use version 2"
-    if args.mixed_precision not in ("no", "bf16"):
-        yield args.mixed_precision, "use bf16"
+    if args.mixed_precision == "fp8":
+        yield "fp8", "its scales would differ between the replicas, so use bf16"
     if args.auto_find_batch_size:
         yield "auto_find_batch_size", "all replicas need the same batches, so give their size"
     if args.accelerator_config.split_batches:

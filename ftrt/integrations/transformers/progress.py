@@ -1,5 +1,6 @@
 """How far a trainer has got: all that a joiner needs besides the weights and the optimizer."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -33,7 +34,7 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         trainer, state = self.trainer, self.trainer.state
         return {
-            "state": {name: getattr(state, name) for name in _OF_STATE},
+            "state": {name: copy.copy(getattr(state, name)) for name in _OF_STATE},
             "trainer": {name: getattr(trainer, name) for name in _OF_TRAINER},
             "unlogged_loss": trainer._tr_loss.item(),
             "stopped_early": (

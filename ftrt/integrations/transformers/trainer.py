@@ -1,14 +1,15 @@
 """The training loop: the stock Trainer's steps, over batches that the replicas divide."""
 
 import contextlib
+import itertools
 import logging
 import math
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import DistributedType, PartialState
@@ -21,10 +22,10 @@ from transformers.trainer import TRAINER_STATE_NAME
 import ftrt
 from ftrt.integrations.transformers import options
 from ftrt.integrations.transformers.callbacks import Callbacks
-from ftrt.integrations.transformers.counts import StepCounts, give_metrics
+from ftrt.integrations.transformers.counts import StepCounts, collecting_metrics, give_metrics
 from ftrt.integrations.transformers.data import Epochs
 from ftrt.integrations.transformers.evaluation import Evaluating
-from ftrt.integrations.transformers.loss import divides_by_items, weighed
+from ftrt.integrations.transformers.loss import count_items, divides_by_items, weighed
 from ftrt.integrations.transformers.progress import Progress
 from ftrt.integrations.transformers.saving import EXTRAS_NAME, Saving, newest_of_this_job
 
@@ -48,6 +49,8 @@ class _Caller(nn.Module):
 class TrainerMixin(Saving, Evaluating):
     """Makes a subclass of `transformers.Trainer` fault tolerant. List it first among the bases."""
 
+    on_bad_batch: Literal["raise", "skip"] = "raise"
+    """As for `ElasticLoader`. Set it before `train()`."""
     _latest: "TrainerMixin | None" = None
     """The last one to have trained in this process."""
 
@@ -106,6 +109,8 @@ class TrainerMixin(Saving, Evaluating):
         self._prepare_for_training(data.steps, dataloader, resume_from_checkpoint)
         with self._batch_alone():
             self._divides_by_items = divides_by_items(self, data.first_batches())
+            if args.torch_compile:
+                self._compile(data.first_batches())
         state, self._ignored_keys = self.state, ignore_keys_for_eval
         self._tr_loss, self._total_loss_scalar = torch.tensor(0.0, device=args.device), 0.0
         self._initial_global_step = self._globalstep_last_logged = state.global_step
@@ -123,6 +128,17 @@ class TrainerMixin(Saving, Evaluating):
             on_failure.pop_all()
         return output
 
+    def _compile(self, batches: Iterator[Any]) -> None:
+        """Before joining, or the job would wait for it. A second shape makes the code general."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        self.current_gradient_accumulation_steps = 1
+        with collecting_metrics(self, "train"):
+            for inputs in itertools.islice(batches, 2):
+                self.training_step(self.model_wrapped, inputs, count_items(self, inputs))
+        self.model.zero_grad()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
     def _join_job(self) -> "ftrt.Manager":
         args, model = self.args, self.model
         state = {
@@ -131,7 +147,11 @@ class TrainerMixin(Saving, Evaluating):
             "scheduler": self.lr_scheduler,
             "trainer": self._progress,
         }
+        if self.accelerator.scaler is not None:
+            state["scaler"] = self.accelerator.scaler
         manager = self.manager = ftrt.Manager(state=state)
+        # Accelerate steps it. Wrapping it lets a donor serve its state without a copy.
+        ftrt.Optimizer(manager, self.optimizer.optimizer)
         TrainerMixin._latest = self
         self._run_passes: Callable[[Callable[[], object]], object] = _Caller(model)
         if self.is_fsdp_enabled:
@@ -143,7 +163,7 @@ class TrainerMixin(Saving, Evaluating):
                 bucket_cap_mb=args.ddp_bucket_cap_mb,
                 broadcast_buffers=args.ddp_broadcast_buffers,
             )
-        self._data.open(manager)
+        self._data.open(manager, self.on_bad_batch)
         return manager
 
     def _extras(self) -> dict[str, Any]:
@@ -185,8 +205,11 @@ class TrainerMixin(Saving, Evaluating):
             epoch = int(self._data.epoch)
             callbacks.begin("on_epoch_begin", epoch)
             callbacks.begin("on_step_begin", state.global_step)
-            if self._agree_on_gradients(manager, share):
-                self._end_step(epoch, *self._update())
+            step = manager.current_step()
+            updates = self._agree_on_gradients(manager, share)
+            if manager.current_step() > step:  # one that `on_bad_batch` skips counts too
+                norm, rate = self._update() if updates else (None, self._get_learning_rate())
+                self._end_step(epoch, norm, rate)
                 if self._is_over():
                     break
 
@@ -206,7 +229,7 @@ class TrainerMixin(Saving, Evaluating):
         return bool(self.control.should_training_stop or state.global_step >= state.max_steps)
 
     def _agree_on_gradients(self, manager: "ftrt.Manager", share: Any) -> bool:
-        """One attempt at a step. If it commits, its loss and its counts are added to the job's."""
+        """One attempt at a step, whose loss and counts it adds to the job's. True: apply it."""
         callbacks, state = self.callback_handler, self.state
         counts = StepCounts(self, callbacks.reports)
         summed = None if self._divides_by_items else self._data.batches_of_step
@@ -218,19 +241,20 @@ class TrainerMixin(Saving, Evaluating):
                 self._train_batch(share, inputs, summed)
         counts.add_up(manager)
         is_first = manager.participating_rank() == 0
-        if not manager.should_commit():
+        step, updates = manager.current_step(), manager.should_commit()
+        if manager.current_step() == step:
             return False
 
         if not counts.reporters:  # it has died
             callbacks.set_reporting(is_first)
-        loss = share.means["loss"]
+        loss = share.means["loss"] if updates else math.nan
         if self.args.logging_nan_inf_filter and not math.isfinite(loss):
             loss = self._tr_loss / (1 + state.global_step - self._globalstep_last_logged)
         self._tr_loss += loss
         state.total_flos += counts.flops
         state.num_input_tokens_seen += round(counts.tokens)
         give_metrics(self, "train", counts.metrics)
-        return True
+        return updates
 
     def _train_batch(self, share: Any, inputs: Any, summed: int | None) -> None:
         with self._batch_alone(), weighed(self, share, inputs, summed) as items:
@@ -245,7 +269,8 @@ class TrainerMixin(Saving, Evaluating):
         self.optimizer.step()
         self.control = callbacks.on_optimizer_step(args, self.state, self.control)
         rate = self._get_learning_rate()
-        if not isinstance(self.lr_scheduler, ReduceLROnPlateau | GreedyLR):  # these await metrics
+        awaits_metrics = isinstance(self.lr_scheduler, ReduceLROnPlateau | GreedyLR)
+        if not (awaits_metrics or self.accelerator.optimizer_step_was_skipped):
             self.lr_scheduler.step()
         model.zero_grad()
         return norm, rate

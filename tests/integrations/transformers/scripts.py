@@ -274,6 +274,36 @@ def customised(**arguments):
     return train(trainer)
 
 
+def with_a_scaler(kills=None, **arguments):
+    """Accelerate makes none on a CPU. This one overflows twice, and grows after a while."""
+    trainer = lm_trainer(**arguments)
+    accelerator = trainer.accelerator
+    accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**80, 2, 2.0**-37, growth_interval=4)
+    accelerator.native_amp, accelerator.state._mixed_precision = True, "fp16"
+    return train(trainer, kills) | {"scale": accelerator.scaler.get_scale()}
+
+
+def with_nan(**arguments):
+    """Step 2 is NaN in one replica, which is sick. Step 5 is NaN wherever it runs."""
+
+    def spoil(model, args, output):
+        step = trainer.state.global_step
+        if model.training and in_job() and (step == 5 or (step, replica()) == (2, 0)):
+            output.loss = output.loss * torch.nan
+
+    class Skip(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            if state.global_step == 5:
+                model.zero_grad()
+
+    trainer = lm_trainer(**arguments)
+    trainer.on_bad_batch = "skip"
+    trainer.model.register_forward_hook(spoil)
+    if not in_job():
+        trainer.add_callback(Skip)
+    return train(trainer)
+
+
 def dying_writer(**arguments):
     class Noting(transformers.Trainer):
         def _save(self, output_dir, state_dict=None):
@@ -335,7 +365,6 @@ def refusals():
         return Trainer(tiny_llama(), args)
 
     named = {
-        "fp16": {"fp16": True},
         "auto_find_batch_size": {"auto_find_batch_size": True},
         "split_batches": {"accelerator_config": {"split_batches": True}},
         "batch_rebalance": {"train_sampling_strategy": "batch_rebalance"},
@@ -349,6 +378,7 @@ def refusals():
     }
     errors = {name: error_of(build, arguments) for name, arguments in named.items()}
     errors["deepspeed"] = error_of(build, {}, deepspeed="zero3.json")
+    errors["fp8"] = error_of(build, {}, mixed_precision="fp8")
     errors["DataParallel"] = error_of(build, {}, _n_gpu=2)
     errors["hyperparameter_search"] = error_of(build({}).hyperparameter_search)
     alone = TrainingArguments(**DEFAULTS)

@@ -76,6 +76,23 @@ def test_bf16_autocasts_and_gives_the_stock_result_to_its_rounding(run):
     assert abs(ours - rounded) < abs(ours - unrounded) / 10
 
 
+def test_fp16_skips_the_steps_that_overflow_and_a_joiner_gets_the_scale(run):
+    stock = run.stock("with_a_scaler", logging_steps=12)
+    assert stock["scale"] == 2**8
+    results = run.job("with_a_scaler", 2, deaths=1, kills={1: ("forward", 3)}, logging_steps=12)
+    assert_as_stock(results, stock, processes=2, tolerance=2e-3)
+    assert [result["scale"] for result in results] == [stock["scale"]] * 2
+
+
+def test_a_sick_replica_changes_nothing_and_a_bad_step_can_be_skipped(run):
+    options = {"lr_scheduler_type": "constant", "logging_steps": 1, "max_steps": 7}
+    stock, results = run.stock("with_nan", **options), run.job("with_nan", 2, **options)
+    for result in (stock, *results):  # the skipped step has no loss
+        result["logs"] = [log for log in result["logs"] if log.get("step") != 6]
+        result["logs"] = [log for log in result["logs"] if "train_loss" not in log]
+    assert_as_stock(results, stock, processes=2)
+
+
 def test_a_loss_that_is_a_plain_mean_with_metrics_and_no_shared_folder(run):
     options = {"num_train_epochs": 1, "scaled": False}
     stock = run.stock("classifier", **options)
