@@ -138,7 +138,7 @@ class Hello(Message, frozen=True):
     """The version that trained in that attempt."""
     intact: bool = False
     serial: Count = 0
-    """Counts the replica's connections, since an old one's messages can arrive late."""
+    """Counts the replica's hellos, since an old connection's messages can arrive late."""
 
 
 class Ask(Message, frozen=True):
@@ -205,6 +205,8 @@ class Leave(Message, frozen=True):
     """It has begun a step that no replica will train, so its leaving aborts nothing."""
     drain: bool = False
     """Training is not over. The answer is a `Handover`, and a second `Leave` follows that."""
+    serial: Count | None = None
+    """If it may come back: that of the `Hello` that this ends."""
 
 
 # The answers to an Ask.

@@ -69,6 +69,14 @@ def test_a_retired_replica_restarts_only_on_another_machine(ending):
     assert job.started() == [1]
 
 
+def test_a_job_that_stopped_at_a_bad_batch_is_not_restarted():
+    job = Job(2)
+    job.see(5, 2)
+    for replica in (0, 1):
+        job.exit(replica, 1, "committed", "bad_batch")
+    assert job.started(after=100) == [] and job.status == 1
+
+
 def test_by_default_only_restarts_without_progress_are_limited():
     job = Job(2)
     for step in range(1, 50):

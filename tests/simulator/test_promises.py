@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from ftrt.coord.machines import recovery
+from ftrt.coord.machines import dealing, recovery
 from ftrt.coord.machines.draining import RankDrain
 from ftrt.coord.machines.interludes import RankInterlude
 from ftrt.coord.machines.job import Job
@@ -154,15 +154,22 @@ def each_rank_drains_by_itself(monkeypatch):
 
 def any_job_may_join(monkeypatch):
     monkeypatch.setattr(Membership, "_was_here_first", lambda self, hello: True)
-    monkeypatch.setattr(Membership, "_change_hands", lambda self, name: None)
+    monkeypatch.setattr(Membership, "_change_hands", lambda self, name: self._job.absent.clear())
 
 
 def any_weights_may_evaluate(monkeypatch):
     monkeypatch.setattr(RankInterlude, "next_topic", lambda self, *facts: digest(*facts[:2]))
 
 
+def no_claim_is_void(monkeypatch):
+    monkeypatch.setattr(dealing, "void", lambda claims: [])
+
+
 def one_vote_commits(monkeypatch):
     monkeypatch.setattr(Replica, "_vote", lambda self, rank, vote: self._decide(vote.fault))
+
+
+LIKELIEST = {each_rank_drains_by_itself: Shape(2, ranks=3), no_claim_is_void: Shape(loop="shares")}
 
 
 @pytest.mark.parametrize(
@@ -177,6 +184,7 @@ def one_vote_commits(monkeypatch):
         (always_heals_in_place, "^7: a heal in place"),
         (steps_back_in_silence, "^7: a step backwards"),
         (newcomers_count_like_anyone, "^8: "),
+        (no_claim_is_void, "^13: "),
         (audits_find_nothing, "^the audit"),
         (each_rank_drains_by_itself, "^ranks drain"),
         (any_job_may_join, "^two jobs"),
@@ -185,7 +193,8 @@ def one_vote_commits(monkeypatch):
 )
 def test_seeded_schedules_find(monkeypatch, sabotage, promise):
     sabotage(monkeypatch)
-    assert any(re.match(promise, broken_promise(seed)) for seed in range(3000))
+    shape = LIKELIEST.get(sabotage)
+    assert any(re.match(promise, broken_promise(seed, shape)) for seed in range(3000))
 
 
 def test_a_step_machine_that_heals_after_the_forward_pass_is_found(monkeypatch):

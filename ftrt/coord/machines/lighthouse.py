@@ -65,7 +65,7 @@ class Lighthouse:
                 case Remark():
                     text = f"{member.name}: {message.text}"
                     self.job.record(message.kind, text, member.name, warning=True)
-                case Leave():
+                case Leave() if message.serial is None or message.serial >= member.serial:
                     self._membership.leave(member, message)
         elif isinstance(message, Leave) and not message.drain:
             self.job.saving.discard(peer)

@@ -18,7 +18,7 @@ class Member:
     """None while absent: known from a quorum, but not connected to this lighthouse."""
     heard_at: float
     serial: int = 0
-    """The number of its latest connection."""
+    """The number of its latest `Hello`."""
     ask: Ask = field(default_factory=lambda: Ask(turn=0, version=None, can_move=False))
     """Its latest ask, answered or not."""
     asked_at: float = 0.0

@@ -62,7 +62,7 @@ class Replica:
         self._lighthouse_address = lighthouse_address
         self._outbox: Outgoing = []
         self._connected = False
-        self._connections = 0
+        self._hellos = 0
         self._joins: dict[int, Join] = {}
         self._lost: dict[int, float | None] = {}
         """Ranks whose connection is gone, each with the time at which it counts as dead."""
@@ -149,7 +149,7 @@ class Replica:
         """A silent rank may only be frozen, so it has until the quorum timeout to come back."""
         if self._ended is None:
             cause = f"rank {rank} of this replica is gone"
-            self._to_lighthouse(Leave(clean=False, cause=f"its rank {rank} is gone"))
+            self._to_lighthouse(Leave(False, f"its rank {rank} is gone", serial=self._hellos))
             self._lost[rank] = None if silent else now + RETURN_S
             self._break_quorum(cause)
             self._void_turn(cause)
@@ -182,7 +182,6 @@ class Replica:
 
     def lighthouse_connected(self) -> Outgoing:
         self._connected = True
-        self._connections += 1
         self._introduce()
         return self._flush()
 
@@ -217,7 +216,8 @@ class Replica:
     def _introduce(self) -> None:
         if self._ended is None:
             report = self._roster, self._attempt, self._version, self._intact
-            self._to_lighthouse(Hello(self._profile, *report, self._connections))
+            self._hellos += 1
+            self._to_lighthouse(Hello(self._profile, *report, self._hellos))
             if self._interlude is not None:
                 self._to_lighthouse(self._interlude)
         if self._pending is not None and self._connected:

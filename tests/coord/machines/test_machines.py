@@ -77,6 +77,15 @@ def test_a_late_hello_from_an_old_connection_does_not_displace_the_new_one():
     assert isinstance(scene.last("a-new"), m.Train)
 
 
+def test_a_repeat_of_an_old_leave_does_not_remove_a_replica_that_has_come_back():
+    scene, leave = Scene(), m.Leave(False, "its rank 1 is gone", serial=1)
+    for serial in (1, 2):
+        scene.hello("a", serial=serial)
+        scene.say("a", leave)
+    scene.ask("a", FRESH)
+    assert isinstance(scene.last("a"), m.Train)
+
+
 def test_a_replica_that_asks_again_is_told_again_what_it_waits_for():
     scene = Scene("a", min_replicas=2)
     for _ in range(2):

@@ -99,6 +99,8 @@ class Script:
             case "wait":
                 tell((self.step, point))
                 listen()
+            case "compile":
+                time.sleep(1.5)
             case "report":
                 self.manager.report_error(MemoryError())
             case "allreduce":

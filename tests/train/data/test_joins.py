@@ -37,12 +37,12 @@ def go_on(*replicas):
         rank.say()
 
 
-def joining(job, plot, fsdp=False):
+def joining(job, plot, fsdp=False, joiners_plot=()):
     """Returns once the holders have reached the plot's wait in step 2, with the joiner loading."""
     options = {"rows": Rows(STEPS), "fsdp": fsdp}
     holders = job.start(*(Script({(1, "after"): "wait"} | plot, **options) for _ in range(2)))
     hear(*holders)
-    (joiner,) = job.start(Slowly(**options))
+    (joiner,) = job.start(Slowly(dict(joiners_plot), **options))
     job.await_waiting("r2")
     go_on(*holders)
     assert hear(joiner) == {"loading"}
@@ -61,6 +61,14 @@ def test_the_holders_compute_while_the_joiner_loads(plotted, ranks, fsdp):
     assert list(map(len, batches_at(2, results))) == [6, 6, 0]
     assert list(map(len, batches_at(3, results))) == [4, 4, 4]
     assert len(job.events("overlap")) == 1 and not job.events("audit")
+
+
+def test_a_cold_joiner_is_an_event(plotted):
+    job = plotted()
+    holders, joiner = joining(job, {(2, 2): "wait"}, joiners_plot={(2, 0): "compile"})
+    go_on(*holders, joiner)
+    outcomes(*holders, joiner)
+    assert [event.replica_id for event in job.events("cold")] == ["r2"]
 
 
 def test_a_joiners_death_costs_no_step(plotted):
