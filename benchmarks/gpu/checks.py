@@ -30,6 +30,8 @@ CHECKS = [
     Check("hsdp", Job("hsdp")),
     Check("hsdp-offload", Job("hsdp", offload=True, heals_over_group=True)),
     Check("ddp", Job("ddp")),
+    Check("ddp-mends", Job("ddp", mends=True)),
+    Check("hsdp-mends", Job("hsdp", mends=True)),
     Check("ddp-fp8", Job("ddp", fp8=True, heals_over_group=True)),
     Check("ddp-from-disk", Job("ddp", from_disk=True)),
     Check("diloco", Job("diloco")),

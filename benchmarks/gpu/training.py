@@ -37,10 +37,16 @@ class Job:
     """Both replicas are killed, and resume from a checkpoint."""
     survivor_alone: bool = False
     """The killed replica does not return."""
+    mends: bool = False
+    """With the loader. One replica gives NaN, joins again, and is killed for good."""
 
     @property
     def ranks(self) -> int:
         return 2 if self.algorithm == "hsdp" else 1
+
+    @property
+    def min_replicas(self) -> int:
+        return 1 if self.survivor_alone or self.mends else 2
 
     def __call__(self, machine: Machine) -> str:
         if self.survivor_alone:
@@ -60,7 +66,7 @@ class _Result:
 
 def _through_a_kill(ranks: Ranks, job: Job) -> list[list[Rank]]:
     """The replicas that are alive at the end."""
-    lighthouse, address = ranks.lighthouse(1 if job.survivor_alone else 2)
+    lighthouse, address = ranks.lighthouse(job.min_replicas)
     os.environ["FTRT_REPLICAS"] = "2"
 
     def start(replica: int, restarted: bool) -> list[Rank]:
@@ -84,6 +90,8 @@ def _through_a_kill(ranks: Ranks, job: Job) -> list[list[Rank]]:
         rank.resume()
     for rank in second:
         rank.kill()
+    if job.mends:
+        return [first]
     if not job.survivor_alone:
         return [first, start(1, True)]
     time.sleep(1)
@@ -145,6 +153,7 @@ def _rank(here: Here, job: Job, place: _Place) -> _Result:
                 parameter.mul_(0 if place.restarted else 1)
         result = _Result([], manager.current_step(), [], [])
         train = _train_apart if job.algorithm in ("diloco", "local_sgd") else _train_together
+        train = _train_shares if job.mends else train
         stops = set() if place.restarted else {KILLED_AT}
         stops |= {STEPS - 1} if job.survivor_alone else set()
         for step in train(here, job, place, manager, model, inner, result):
@@ -181,7 +190,7 @@ def _manager(
     return ftrt.Manager(
         group,
         state={"model": model, "inner": inner},
-        min_replica_size=1 if job.survivor_alone else 2,
+        min_replica_size=job.min_replicas,
         checkpoint_transport=transport,
         audit_every=_AUDIT_EVERY,
         lighthouse_addr=place.lighthouse,
@@ -215,6 +224,20 @@ def _train_together(here, job, place, manager, model, inner, result) -> Iterator
                 waits()[before:voting],
                 waits()[voting:],
             )
+
+
+def _train_shares(here, job, place, manager, model, inner, result) -> Iterator[int]:
+    """Yields each batch's step between its forward and backward passes."""
+    wrap = ftrt.replicate if job.algorithm == "hsdp" else ftrt.DistributedDataParallel
+    model, optimizer, count = wrap(manager, model), ftrt.Optimizer(manager, inner), 2 * job.ranks
+    for share in ftrt.ElasticLoader(manager, range(STEPS * count), 1, count, shuffle=False):
+        optimizer.zero_grad()
+        step = manager.current_step()
+        for _ in share:
+            loss = reference.loss(model, here.device, step, *divmod(share.index, job.ranks))
+            yield step
+            (loss * (torch.nan if (step, place.replica) == (1, 1) else 1)).backward()
+        require(optimizer.step() or place.replica, f"step {step} was dropped, and not mended")
 
 
 def _train_apart(here, job, place, manager, model, inner, result) -> Iterator[int]:

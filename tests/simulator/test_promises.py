@@ -14,6 +14,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from msgspec.structs import replace
 
 from ftrt.coord.machines import dealing, recovery
 from ftrt.coord.machines.draining import RankDrain
@@ -153,8 +154,12 @@ def each_rank_drains_by_itself(monkeypatch):
 
 
 def any_job_may_join(monkeypatch):
-    monkeypatch.setattr(Membership, "_was_here_first", lambda self, hello: True)
-    monkeypatch.setattr(Membership, "_change_hands", lambda self, name: self._job.absent.clear())
+    hello = Membership.hello
+
+    def nameless(self, peer, message):
+        hello(self, peer, replace(message, profile=replace(message.profile, job="")))
+
+    monkeypatch.setattr(Membership, "hello", nameless)
 
 
 def any_weights_may_evaluate(monkeypatch):
