@@ -67,13 +67,15 @@ class Soak(contextlib.ExitStack):
         job, chance = self.job, self._chance
         job.await_everyone()
         time.sleep(chance.uniform(0, 0.02))  # any phase of a step
-        began, replicas = time.monotonic(), list(job.replicas.values())
-        victim, fault = self._begin(first, replicas)
+        began = time.monotonic()
+        victim, fault = self._begin(first, list(job.replicas.values()))
         if moment == "mending" and first in faults.SUDDEN:
             if first is faults.kill:
                 victim.close()  # its other ranks
-            others = [replica for replica in replicas if replica is not victim]
+            # A NaN in the repeat too is what a bad sample looks like, and that ends the job.
+            second = faults.kill if first is second is faults.nan else second
             if self._await_news(moment, began):
+                others = [r for r in job.replicas.values() if r.index != victim.index]
                 self._end(second, self._begin(second, others)[1])
         self._end(first, fault)
         if moment == "joining" and (joiner := self._await_news(moment, began)):

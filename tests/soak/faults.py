@@ -39,7 +39,7 @@ def freeze(job, replica, chance):
     yield
     _await_steps_since(job, step)
     _send(ranks, signal.SIGCONT)
-    yield at
+    yield at if replica.alive else None
 
 
 def partition(job, replica, chance):
@@ -51,7 +51,7 @@ def partition(job, replica, chance):
     yield
     _await_steps_since(job, step)
     job.network.set_links([replica.index], others, up=True)
-    yield at
+    yield at if replica.alive else None
 
 
 def nan(job, replica, chance):
@@ -61,11 +61,12 @@ def nan(job, replica, chance):
     yield
 
     def poisoned():
-        return next((news.at for news in replica.news(since) if news.kind == "poisoned"), None)
+        return next((news for news in replica.news(since) if news.kind == "poisoned"), None)
 
     job.wait(lambda: poisoned() or not replica.alive, "NaN")
-    _await_steps_since(job, job.step())
-    yield poisoned()
+    if news := poisoned():
+        job.wait(lambda: job.step() >= news.step, "commit of the step with the NaN")
+    yield news and news.at
 
 
 def restart_lighthouse(job, chance):
@@ -80,7 +81,7 @@ def freeze_lighthouse(job, chance):
     job.lighthouse.signal(signal.SIGCONT)
 
 
-WEIGHTS = {kill: 7, drain: 4, freeze: 3, partition: 2}
+WEIGHTS = {kill: 7, drain: 4, nan: 4, freeze: 3, partition: 2}
 ENDING = (kill, drain, nan)
 """These can end their victim."""
 SUDDEN = (kill, freeze, partition, nan)

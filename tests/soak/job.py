@@ -74,7 +74,7 @@ class Job(contextlib.ExitStack):
         if (last := self.replicas.get(index)) is not None:
             self._bury(last)
         replica = self.replicas[index] = Replica(index)
-        place = self.directory, self.address, f"replica_{index}", f"{index}-{len(self.lives)}"
+        place = self.directory, self.address, index, f"{index}-{len(self.lives)}"
         env = {"FTRT_REPLICAS": self.size, "FTRT_JOB": "soak"}
         for rank in range(self.ranks):
             args = training.train, *place, rank, self.ranks

@@ -11,11 +11,11 @@ def test_real_faults_leave_the_weights_and_losses_of_one_process(tmp_path, size,
     with Soak(tmp_path, size, ranks, seed=0) as soak:
         for kind in soak.weights:
             soak.episode(kind)
-        for moment in ("joining",):
+        for moment in ("mending", "joining"):
             for _ in range(20):  # the second fault can come too late
                 soak.episode(faults.kill, faults.kill, moment)
                 if soak.during()[moment]:
                     break
         outcome = soak.finish()
     assert outcome.hits.keys() == {kind.__name__ for kind in soak.weights}
-    assert outcome.during["joining"]
+    assert outcome.during["mending"] and outcome.during["joining"]

@@ -24,8 +24,8 @@ from tests.train.loading import whole
 
 SAMPLES, BATCH_SIZE, BATCHES_PER_STEP, TOKENS = 131, 2, 9, 5
 """An epoch's last step is short, and so is that step's last batch."""
-BATCH_S = 0.002
-"""Stands for a device's time."""
+BATCH_S, SLOW_BATCH_S = 0.002, 0.04
+"""They stand for a device's time. Each replica is slow now and then, so that quotas change."""
 LINGER_S = 0.03
 """In a mend or a join, so that a fault has time to strike there."""
 TIMEOUT = timedelta(seconds=1)
@@ -110,7 +110,7 @@ def meet_ranks(path, rank, ranks):
     return store, {"store_addr": "127.0.0.1", "store_port": int(port)}
 
 
-def train(directory, lighthouse, name, life, rank, ranks):
+def train(directory, lighthouse, index, life, rank, ranks):
     """Until the step that the file `last` names. Returns the weights, or else how it ended."""
     log_to(directory / "log")
     torch.set_num_threads(1)
@@ -126,15 +126,19 @@ def train(directory, lighthouse, name, life, rank, ranks):
         state={"model": module, "optim": sgd, "schedule": schedule},
         checkpoint_transport=ReportingTransport(TIMEOUT),
         lighthouse_addr=lighthouse,
-        replica_id=name,
+        replica_id=f"replica_{index}",
         rank=rank,
         world_size=ranks,
         timeout=TIMEOUT,
         **options,
     )
+
+    def is_slow(step):
+        return step // 10 % 40 == 3 + 10 * index
+
     try:
         with manager:
-            _loop(manager, module, sgd, schedule, directory, poison)
+            _loop(manager, module, sgd, schedule, directory, poison, is_slow)
             return {key: whole(value) for key, value in module.state_dict().items()}
     except ftrt.errors.Retired:
         return "retired"
@@ -142,7 +146,7 @@ def train(directory, lighthouse, name, life, rank, ranks):
         return f"exit {leaving.code}"
 
 
-def _loop(manager, module, sgd, schedule, directory, poison):
+def _loop(manager, module, sgd, schedule, directory, poison, is_slow):
     if dist.is_initialized():
         model = ftrt.replicate(manager, module)
     else:
@@ -162,11 +166,11 @@ def _loop(manager, module, sgd, schedule, directory, poison):
                 time.sleep(LINGER_S)
             loss = token_mean(model, x, y, mask)
             if poison and share.weight:
-                report("poisoned")
+                report("poisoned", step)
                 loss = loss * poison.pop()
             share.weigh(mask.sum())
             share.record(loss=loss)
-            time.sleep(BATCH_S)
+            time.sleep(SLOW_BATCH_S if is_slow(step) else BATCH_S)
             loss.backward()
         nn.utils.clip_grad_norm_(module.parameters(), 0.12)
         if optimizer.step():
