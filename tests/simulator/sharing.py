@@ -79,6 +79,7 @@ class Process(loops.Process):
         yield from self._feed(Event.FORWARD)
         yield from self._forward()
         self._compute(self._dealt())
+        dealt = self._contributors()
         if self._strikes("error"):
             rank.fail(Fault("own", "out of memory"))
             self._reported = True
@@ -100,11 +101,21 @@ class Process(loops.Process):
             yield from self._feed(Event.MEND)
             if not isinstance(self._answer, Train):
                 return
-            yield from self._compute_more(self._answer.allotment.batches)
+            allotment = self._answer.allotment
+            if self._suspect and allotment.place is not None and allotment.contributors < dealt:
+                world.counts["suspects left alone"] += 1
+                rank.fail(Fault("others", "the step could not be mended"))
+                return
+            yield from self._compute_more(allotment.batches)
         if rank.reviewed.need == "drop":
             rank.fail(Fault("others", "the step could not be mended"))
         else:
             self._judge(flaws, allotment)
+
+    def _contributors(self):
+        if allotment := getattr(self._answer, "allotment", None):
+            return allotment.contributors
+        return len(self.rank.roster.keys) if isinstance(self._answer, Train) else 0
 
     def _dealt(self):
         answer, roster = self._answer, self.rank.roster

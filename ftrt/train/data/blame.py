@@ -88,6 +88,11 @@ class Trial:
         tally = self._tally
         return not self._is_retrial and (tally.unloaded or (not tally.excused and self._is_bad()))
 
+    def lost_its_judges(self, dealt: int) -> bool:
+        """Only suspects are left of `dealt` replicas, so a verdict would rest on no repeat."""
+        attempt = self._attempt
+        return self.suspect and attempt.contributor is not None and attempt.contributors < dealt
+
     def judge(self, batches: list[Assignment]) -> None:
         """The reduction has worked in all ranks, and no repeat is left to try."""
         runtime, attempt, history = self._runtime, self._attempt, self._history

@@ -194,7 +194,7 @@ class Share:
             gradients.restore()
             self._tally.total, self._mends_left = None, self._mends_left - 1
             self._runtime.mend(self._claim(tuple(self._held), self._trial.suspect))
-            if attempt.allotment is None:
+            if attempt.allotment is None or self._trial.lost_its_judges(self._seat.contributors):
                 need = "drop"
                 break
             if attempt.allotment.batches or pads:

@@ -26,6 +26,14 @@ def test_a_sick_replica_is_healed_and_the_second_time_retired(plotted, ranks, fs
     assert said == [("sick", "r0"), ("sick", "r0"), ("retired", "r0")]
 
 
+def test_no_sample_is_blamed_when_the_replica_that_was_to_repeat_it_dies(plotted):
+    job = plotted()
+    suspect, _ = job.start(Script({(1, 0): math.nan}), Script({(1, 7): "die"}))
+    results = outcomes(suspect)
+    assert_plain(results)
+    assert dropped(results[0]) == [1] and job.events("blame") and not job.events("bad_batch")
+
+
 def test_a_sample_that_loads_elsewhere_is_the_replicas_fault(plotted):
     job = plotted()
     results = outcomes(*job.start(Script(), Script(rows=Rows(unreadable=3))))
