@@ -28,7 +28,8 @@ def check_loaders(given: list[Any]) -> DataLoader[Any]:
     return loader
 
 
-def elastic(manager: ftrt.Manager, trainer: Trainer, given: DataLoader[Any]) -> ftrt.ElasticLoader:
+def elastic(trainer: Trainer, given: DataLoader[Any]) -> ftrt.ElasticLoader:
+    manager = trainer.strategy.manager
     options = {name: getattr(given, name) for name in _OPTIONS}
     sampler: Any = given.sampler
     dataset: Any = given.dataset
@@ -45,6 +46,7 @@ def elastic(manager: ftrt.Manager, trainer: Trainer, given: DataLoader[Any]) -> 
     return ftrt.ElasticLoader(
         *(manager, dataset, given.batch_size, trainer.accumulate_grad_batches, epochs, shuffle),
         seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
+        on_bad_batch=trainer.strategy.on_bad_batch,
         drop_last=given.drop_last,
         **options,
     )

@@ -55,7 +55,7 @@ class FitLoop(_FitLoop):
             self._data_fetcher.teardown()  # Lightning has started its workers
             self._data_fetcher = None
             given = data.check_loaders(self._combined_loader.flattened)
-            self.loader = data.elastic(self._strategy.manager, trainer, given)
+            self.loader = data.elastic(trainer, given)
 
     def on_save_checkpoint(self) -> dict[str, Any]:
         ours = {"ftrt": self._state.of_epoch()} if self._state else {}
@@ -159,18 +159,26 @@ class FitLoop(_FitLoop):
         first = loop.batch_progress.current.ready // self._per_step * self._per_step
         trainer._logger_connector._first_loop_iter = False
         self._zero_grad(first)
-        attempt = Attempt(trainer, self.results, self.metrics)
+        attempt, step = (
+            Attempt(trainer, self.results, self.metrics),
+            strategy.manager.current_step(),
+        )
         attempt.train(share, first, self.loader.batch_size)
         replicas = self.gatherer.gather_and_vote((strategy.writer.claim(), attempt.reports))
-        if replicas is None:
+        places = range(first, min(first + self._per_step, self.max_batches))
+        if replicas is None and strategy.manager.current_step() == step:
             return None
+        if replicas is None:  # on_bad_batch has skipped it: as if training_step had returned None
+            trainer.lightning_module.zero_grad()
+            return attempt, [Report(place, [], {}, {}, False) for place in places]
         claims = [ranks[0][0] for ranks in replicas]
-        strategy.writer.after_step(
-            claims.index(max(claims)) == strategy.manager.participating_rank()
-        )
+        chosen = claims.index(max(claims)) == strategy.manager.participating_rank()
+        strategy.writer.after_step(chosen)
+        self._warn_of_idle_ranks(len(replicas) * trainer.world_size)
         reports = [Report(*report) for ranks in replicas for _, own in ranks for report in own]
         reports.sort(key=lambda report: report.batch_idx)
-        self._warn_of_idle_ranks(len(replicas) * trainer.world_size)
+        if (reported := [report.batch_idx for report in reports]) != list(places):
+            raise RuntimeError(f"the step has the batches {list(places)}, but {reported} were run")
         return attempt, reports
 
     def _zero_grad(self, batch_idx: int) -> None:
@@ -199,8 +207,6 @@ class FitLoop(_FitLoop):
         for report in reports:
             if report.batch_idx < progress.current.ready:  # the job resumed in mid-step
                 continue
-            if report.batch_idx > progress.current.ready:
-                raise RuntimeError(f"no replica has reported batch {progress.current.ready}")
             progress.is_last_batch = report.batch_idx + 1 == self.max_batches
             progress.increment_ready()
             progress.increment_started()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from enum import Enum, auto
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.distributed as dist
@@ -51,7 +51,7 @@ class _Replica(TorchElasticEnvironment):
 class Strategy(ParallelStrategy):
     """Trains as one process with the same arguments would, on whichever replicas are alive.
 
-    The options are those of `ftrt.Manager`.
+    `on_bad_batch` is `ftrt.ElasticLoader`'s, and the other options are `ftrt.Manager`'s.
     """
 
     strategy_name = "ftrt"
@@ -60,9 +60,11 @@ class Strategy(ParallelStrategy):
     """Exists from the `setup` hook on."""
     writer: Writer
 
-    def __init__(self, **manager_options: Any) -> None:
+    def __init__(
+        self, *, on_bad_batch: Literal["raise", "skip"] = "raise", **manager_options: Any
+    ) -> None:
         super().__init__(cluster_environment=_Replica())
-        self._options = manager_options
+        self.on_bad_batch, self._options = on_bad_batch, manager_options
         self._company = _Company.ALONE
         self._lent: dict[str, Any] | None = None
         self.savers_without_folder: list[ModelCheckpoint] = []

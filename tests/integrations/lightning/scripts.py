@@ -48,20 +48,22 @@ class Classifier(L.LightningModule):
         )
         self.count = torchmetrics.SumMetric()
         self.register_buffer("epochs_begun", torch.zeros(()))
-        self.batches_seen, self.skipped = 0, None
+        self.batches_seen, self.skipped, self.spoilt = 0, (), ()
 
     def on_train_epoch_start(self):
         self.smoothing = 0.1 / (1 + self.current_epoch)  # in no checkpoint
         self.epochs_begun += 1  # must not happen twice
 
     def training_step(self, batch, batch_idx):
+        if batch_idx in self.skipped:  # Lightning lets a batch be skipped
+            return None
         x, y = batch
         logits = self.net(x)
         loss = nn.functional.cross_entropy(logits, y, label_smoothing=self.smoothing)
+        if (self.current_epoch, batch_idx, os.environ.get("REPLICA_GROUP_ID")) in self.spoilt:
+            loss = loss * torch.nan
         self.log("loss", loss, on_step=True, on_epoch=True, prog_bar=True)
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max", sync_dist=True)
-        if batch_idx == self.skipped:  # Lightning lets a batch be skipped
-            return None
         if batch_idx == 1:  # only one replica ever sees this name
             self.log("second", loss, on_step=False, on_epoch=True)
         self.accuracy(logits, y)
@@ -211,8 +213,7 @@ def new_trainer(**options):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0 if not int(os.environ.get("ATTEMPT", 0)) else 1)
     defaults = {"accelerator": "cpu", "enable_model_summary": False, "log_every_n_steps": 1}
-    defaults |= {"strategy": Strategy() if in_job() else "auto", "accumulate_grad_batches": 4}
-    defaults |= {"enable_progress_bar": False}
+    defaults |= {"accumulate_grad_batches": 4, "enable_progress_bar": False}
     return L.Trainer(**defaults | options)
 
 
@@ -231,7 +232,9 @@ def fit(
     loader="training_loader",
     extras=(),
     scaler=False,
-    skipped=None,
+    skipped=(),
+    spoilt=(),
+    on_bad_batch="raise",
     **options,
 ):
     faults = Faults(*fault)
@@ -244,11 +247,13 @@ def fit(
     if scaler:  # it overflows at first, and again whenever it has grown
         growing = torch.amp.GradScaler("cpu", 2.0**22, growth_interval=2)
         options["plugins"].append(L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", growing))
+    if in_job():
+        options["strategy"] = Strategy(on_bad_batch=on_bad_batch)
     trainer = new_trainer(callbacks=hooks, **options)
     if "mixed" in trainer.precision:
         torch.set_default_dtype(torch.float32)
     module = Classifier(schedule)
-    module.skipped = skipped
+    module.skipped, module.spoilt = skipped, spoilt
     held_out = DataLoader(samples(16, seed=1, flipped=4), batch_size=4)
     trainer.fit(module, globals()[loader](), held_out, ckpt_path=ckpt_path)
     trainer.save_checkpoint("after.ckpt")

@@ -79,6 +79,20 @@ def test_more_replicas_than_batches_get_a_warning_and_the_same_result(run):
     assert "ranks have nothing to do" in (run.directory / "job" / "0.0.log").read_text()
 
 
+def test_nan_from_a_sick_replica_reaches_neither_the_weights_nor_the_log(run):
+    ranks = run.job(max_epochs=3, spoilt=[(1, 5, "1")])
+    assert 5 not in dict(ranks[1]["steps"]), "it must have been left out of that step"
+    assert_same_run(run, ranks, run.stock(max_epochs=3))
+
+
+def test_a_step_that_is_bad_in_every_replica_can_be_skipped(run):
+    spoilt = [(epoch, 5, replica) for epoch in (0, 1) for replica in "01"]
+    ranks = run.job(replicas=2, max_epochs=2, spoilt=spoilt, on_bad_batch="skip")
+    stock = run.stock(max_epochs=2, skipped=range(4, 8))
+    assert_same_result(ranks, stock)
+    assert ranks[0]["metrics"] == pytest.approx(stock["metrics"], abs=1e-6)
+
+
 def test_with_two_ranks_in_a_replica(run):
     options = {"max_epochs": 6, "saving": {"save_last": "link", "every_n_train_steps": 4}}
     stock = run.stock(**options)
@@ -89,7 +103,12 @@ def test_with_two_ranks_in_a_replica(run):
 
 def test_callbacks_that_keep_weights_or_thaw_layers_carry_on_in_a_joiner(run):
     options = {"max_steps": 17, "extras": ["Averaging", "Thawing"], "schedule": "epoch"}
-    options |= {"val_check_interval": 3, "saving": BEST_TWO, "limit_train_batches": 9, "skipped": 6}
+    options |= {
+        "val_check_interval": 3,
+        "saving": BEST_TWO,
+        "limit_train_batches": 9,
+        "skipped": [6],
+    }
     stock = run.stock(**options)
     ranks = run.job(replicas=2, fault=("backward", 5), **options)
     assert_one_left_and_came_back(ranks, replicas=2)
