@@ -16,6 +16,7 @@ MAX_NAME_LENGTH = 1024
 MAX_CAUSE_LENGTH = 2000
 MAX_PARTS = 256
 MAX_PROBED = 32
+MAX_MEANS = 16
 MAX_RESULT_LENGTH = 30_000
 MAX_BATCHES = 2**20
 
@@ -34,6 +35,7 @@ doing, and only "others" certainly is not."""
 DrainCause = Literal["signal", "handler", "call", "operator"]
 """SIGTERM; SIGTERM that the script handles too; `manager.drain()`; `ftrt drain`."""
 RemarkKind = Literal["stall", "timeout", "sick", "retired", "bad_batch", "outlier", "cold"]
+ReportKind = Literal["step", "checkpoint", "resume"]
 Need = Literal["nothing", "mend", "drop"]
 """What a share needs at its end."""
 
@@ -193,6 +195,10 @@ class Heartbeat(Message, frozen=True):
     voted_attempt: Count = 0
     progress: Count = 0
     """Rises while a heal moves bytes."""
+    blocked_s: Seconds = 0.0
+    """For operators: how long it has been waiting in a collective, if it is."""
+    waited_s: Seconds = 0.0
+    """And all the time that it has waited for other replicas."""
 
 
 class Leave(Message, frozen=True):
@@ -340,6 +346,17 @@ class Remark(Message, frozen=True):
     text: Cause
 
 
+class Report(Message, frozen=True):
+    """It changes no decision, has no answer, and may be lost."""
+
+    of: ReportKind
+    """The commit that led to `step`, or a checkpoint of it that was written or loaded."""
+    step: Count
+    samples: Count = 0
+    means: Annotated[tuple[tuple[Name, float], ...], msgspec.Meta(max_length=MAX_MEANS)] = ()
+    age_s: Seconds = 0.0
+
+
 # Work between steps: from rank 0, through its manager server, to the lighthouse and back.
 
 
@@ -436,20 +453,23 @@ class Greeting(Message, frozen=True):
 
 
 class GetStatus(Message, frozen=True):
-    pass
+    curves: bool = False
 
 
 class Kill(Message, frozen=True):
     replica_id: str
+    process: str = ""
+    """From the status. If it is given, a later process of that name is left alone."""
 
 
 class Dismiss(Message, frozen=True):
     """`ftrt drain`."""
 
     replica_id: str
+    process: str = ""
 
 
-_PassedOn = Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit | Remark
+_PassedOn = Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit | Remark | Report
 FromReplica = _PassedOn | Hello | Probed
 ToReplica = Answer | Notice | Deal | Outcome | Probe
 FromRank = _PassedOn | Join | Vote | Review | Drain | CanLeave

@@ -29,6 +29,7 @@ PLAIN = {
     type(None): st.none(),
     m.FaultKind: st.sampled_from(get_args(m.FaultKind)),
     m.RemarkKind: st.sampled_from(get_args(m.RemarkKind)),
+    m.ReportKind: st.sampled_from(get_args(m.ReportKind)),
     m.Need: st.sampled_from(get_args(m.Need)),
     m.DrainCause: st.sampled_from(get_args(m.DrainCause)),
     m.Roster: st.lists(names, min_size=1, max_size=3)

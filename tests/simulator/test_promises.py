@@ -83,7 +83,7 @@ def test_seeded_schedules_and_that_they_reach_everything():
         *("shared evaluations", "onces by another", "onces passed", "failed interludes"),
         *("mends", "mended steps", "new shares in a mend", "shares by quota", "quota events"),
         *("overlapped shares", "padding beside a heal", "sick replicas", "bad batches"),
-        *("probes that found a cut", "partition events", "stall events"),
+        *("probes that found a cut", "partition events", "stall events", "step reports"),
     }
     assert not {name for name in wanted if reached[name] < 3}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ftrt.coord.machines.job import LighthouseSettings
 from ftrt.coord.machines.lighthouse import Lighthouse
+from ftrt.coord.messages import Report
 from tests.simulator.draining import Replica
 from tests.simulator.network import HEARTBEAT_TIMEOUT_S, TICK_S, Connection
 from tests.simulator.training import Collectives
@@ -72,7 +73,9 @@ class LighthouseProcess:
         self._send(self.machine.order(key, order))
 
     def _send(self, outgoing):
-        events = self.machine.job.events
+        events, reports = self.machine.job.events, self.machine.job.reports
+        while reports:
+            self.world.counts[f"{reports.pop().of} reports"] += 1
         if outgoing or events:
             for event in events:
                 self.world.events.append(event)
@@ -290,6 +293,9 @@ class World:
         self.counts["offline steps"] += process.replica.ranks[0].connection is None
         self.counts["unchecked steps"] += train.unchecked
         if process.index == 0 and process.weights.step % 3 == 0:
+            if self.shape.loop == "shares" and process.replica.key == process.rank.roster.keys[0]:
+                step = process.weights.step
+                process.rank.outbox.append(Report("checkpoint" if step % 2 else "step", step))
             self.checkpoint = process.weights, process.rank.version.history
         if not self.calm:
             return

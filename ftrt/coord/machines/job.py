@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftrt.coord.machines.members import Member, Peer, TrainingQuorum
-from ftrt.coord.messages import Abort, Answer, Blame, Interlude, RemarkKind, Roster, ToReplica
+from ftrt.coord.messages import (
+    Abort,
+    Answer,
+    Blame,
+    Interlude,
+    RemarkKind,
+    Report,
+    Roster,
+    ToReplica,
+)
 from ftrt.coord.version import Version, origin_of
 
 REMEMBERED_STEPS = 4096
@@ -31,6 +40,8 @@ EventKind = Literal[
     "overlap",
     "quota",
     "blame",
+    "kill",
+    "drain",
     RemarkKind,
 ]
 
@@ -51,6 +62,7 @@ class Event:
     text: str
     replica: str = ""
     warning: bool = False
+    step: int = 0
 
 
 class Job:
@@ -63,6 +75,8 @@ class Job:
         self.outbox: list[tuple[Peer, ToReplica]] = []
         self.events: deque[Event] = deque(maxlen=4 * REMEMBERED_STEPS)
         """Not yet reported. The reader removes them."""
+        self.reports: deque[Report] = deque(maxlen=64)
+        """Likewise."""
 
         self.members: dict[str, Member] = {}
         self.asking: set[Member] = set()
@@ -108,7 +122,7 @@ class Job:
         """The jobs that have ended, each with the last version that trained."""
 
     def record(self, kind: EventKind, text: str, replica: str = "", warning: bool = False) -> None:
-        self.events.append(Event(self.now, kind, text, replica, warning))
+        self.events.append(Event(self.now, kind, text, replica, warning, self.step))
 
     def send(self, member: Member, message: ToReplica) -> None:
         if member.peer is not None:

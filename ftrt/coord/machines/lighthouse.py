@@ -21,6 +21,7 @@ from ftrt.coord.messages import (
     Quit,
     Receive,
     Remark,
+    Report,
     Roster,
     ToReplica,
     Withdraw,
@@ -65,10 +66,16 @@ class Lighthouse:
                 case Remark():
                     text = f"{member.name}: {message.text}"
                     self.job.record(message.kind, text, member.name, warning=True)
+                case Report():
+                    if message.of != "step" or member in self.job.incumbents:
+                        self.job.reports.append(message)
+                    return self._flush()
                 case Leave() if message.serial is None or message.serial >= member.serial:
                     self._membership.leave(member, message)
         elif isinstance(message, Leave) and not message.drain:
             self.job.saving.discard(peer)
+        elif isinstance(message, Report) and message.of == "checkpoint":
+            self.job.reports.append(message)  # the last one is written after leaving
         self._decide()
         return self._flush()
 
@@ -116,6 +123,7 @@ class Lighthouse:
                 self.rounds.confirm(member)
 
     def _heartbeat(self, member: Member, heartbeat: Heartbeat) -> None:
+        member.heartbeat, member.heartbeat_at = heartbeat, self.job.now
         if heartbeat.progress > member.progress:
             member.progress, self.job.progress_at = heartbeat.progress, self.job.now
         self._membership.voted(member, heartbeat.voted_attempt)

@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ftrt.coord.messages import Answer, Ask, Deal, Fault, Outcome, Profile, Roster, Waiting
+from ftrt.coord.messages import (
+    Answer,
+    Ask,
+    Deal,
+    Fault,
+    Heartbeat,
+    Outcome,
+    Profile,
+    Roster,
+    Waiting,
+)
 from ftrt.coord.version import Version
 
 Peer = bytes
@@ -30,6 +40,8 @@ class Member:
     """The heal in which it is donor or joiner, until its next answer."""
     receiving_since: float = 0.0
     progress: int = 0
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    heartbeat_at: float = 0.0
     strikes: int = 0
     """How many failures in a row were counted against it."""
     failed_attempts: int = 0

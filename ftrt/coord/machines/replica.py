@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ftrt.coord.machines.draining import ReplicaDrain
 from ftrt.coord.machines.interludes import to_repeat
-from ftrt.coord.machines.turns import merge, most_telling, roster_id_of, sum_up
+from ftrt.coord.machines.turns import merge, merge_heartbeats, most_telling, roster_id_of, sum_up
 from ftrt.coord.messages import (
     Abort,
     Answer,
@@ -32,6 +32,7 @@ from ftrt.coord.messages import (
     Refusal,
     Released,
     Remark,
+    Report,
     Resume,
     Review,
     Roster,
@@ -66,7 +67,7 @@ class Replica:
         self._joins: dict[int, Join] = {}
         self._lost: dict[int, float | None] = {}
         """Ranks whose connection is gone, each with the time at which it counts as dead."""
-        self._progress: dict[int, int] = {}
+        self._heartbeats: dict[int, Heartbeat] = {}
         self._ended: Refusal | Finished | None = None
         """What every later ask is answered with."""
         self._left = False
@@ -122,7 +123,7 @@ class Replica:
             case Review():
                 self._review(rank, message)
             case Heartbeat():
-                self._progress[rank] = message.progress
+                self._heartbeats[rank] = message
             case Fail():
                 self._fail(message.roster_id, message.fault)
             case Withdraw() if message.turn >= self._turn:
@@ -141,6 +142,8 @@ class Replica:
                 self._to_lighthouse(message)
             case Remark():
                 self._to_lighthouse(message)
+            case Report() if self._connected:  # also after it has left
+                self._outbox.append((LIGHTHOUSE, message))
             case CanLeave():
                 self._drain.offered(rank, message.point)
         return self._flush()
@@ -197,7 +200,7 @@ class Replica:
         for rank, dead_at in self._lost.items():
             if dead_at is not None and now >= dead_at:
                 self._end(Refusal(f"rank {rank} of this replica died; restart the whole replica"))
-        self._to_lighthouse(Heartbeat(self._voted_attempt, sum(self._progress.values())))
+        self._to_lighthouse(merge_heartbeats(self._voted_attempt, self._heartbeats.values()))
         return self._flush()
 
     def _flush(self) -> Outgoing:

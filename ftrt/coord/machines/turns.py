@@ -11,6 +11,7 @@ from ftrt.coord.messages import (
     Claim,
     Fault,
     FaultKind,
+    Heartbeat,
     Need,
     Receive,
     Review,
@@ -60,6 +61,15 @@ def _merge_claims(claims: list[Claim | None]) -> Claim | None:
         return None
     slowest_s = max(claim.batch_s for claim in known)
     return replace(known[0], batch_s=slowest_s, overlaps=all(claim.overlaps for claim in known))
+
+
+def merge_heartbeats(voted_attempt: int, heartbeats: Iterable[Heartbeat]) -> Heartbeat:
+    """A replica waits for the others if any of its ranks does."""
+    progress, blocked_s, waited_s = 0, 0.0, 0.0
+    for own in heartbeats:
+        progress += own.progress
+        blocked_s, waited_s = max(blocked_s, own.blocked_s), max(waited_s, own.waited_s)
+    return Heartbeat(voted_attempt, progress, blocked_s, waited_s)
 
 
 def sum_up(reviews: list[Review], failed: bool) -> Review:

@@ -57,6 +57,8 @@ class Link:
         self.rank = rank
         self.progress = 0
         """Raised by whichever thread moves a heal's bytes."""
+        self.waits = 0.0, 0.0
+        """The `blocked_s` and `waited_s` of the next heartbeat."""
         self.news: deque[tuple[RemarkKind | Literal["partition"], str]] = deque(maxlen=64)
         """For this rank's log and telemetry. The reader removes them."""
         self._dealer = dealer
@@ -341,7 +343,7 @@ class LeaderLink(Link):
         return soon
 
     def _tick(self, now: float) -> None:
-        self._route(self._replica.from_rank(0, Heartbeat(progress=self.progress)))
+        self._route(self._replica.from_rank(0, Heartbeat(0, self.progress, *self.waits)))
         self._route(self._replica.tick(now))
 
     def _pump(self) -> None:
@@ -413,7 +415,7 @@ class FollowerLink(Link):
         if self._dead_at is not None and now >= self._dead_at:
             self.rank.released = True
             self._deliver(Refusal("rank 0 of this replica died; restart the whole replica"))
-        self.rank.outbox.append(Heartbeat(progress=self.progress))
+        self.rank.outbox.append(Heartbeat(0, self.progress, *self.waits))
 
     def _pump(self) -> None:
         while self.rank.outbox:

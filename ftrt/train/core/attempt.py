@@ -18,6 +18,7 @@ from ftrt.coord.messages import Allotment, Compute, Need, Review, Roster, SitOut
 from ftrt.errors import describe
 from ftrt.telemetry import EventKind
 from ftrt.train.core import reduction
+from ftrt.train.core.batch import Tally
 from ftrt.train.core.client import Client
 from ftrt.train.step import StepError
 
@@ -41,6 +42,8 @@ class Attempt:
         """The script has worked with the other replicas in it, which a mend could not repeat."""
         self.sharing = False
         """A share has begun to give out its batches."""
+        self.tally: Tally | None = None
+        """Of its share, once that has been reduced."""
         self.vetoed = False
         """All replicas pass the step with no update."""
         self.reports = 0
@@ -282,6 +285,8 @@ class Attempt:
             if not self._follows_commit:
                 _marks.put("committed")
             client.batches_committed += self.contributors
+            speaks = self.contributor == 0 and client.settings.rank == 0
+            client.reporter.committed(step + 1, self.tally if speaks else None)
         else:
             logger.warning("%s: dropped step %d: %s", client.name, step, cause)
             client.telemetry.event("error", number, step, error=cause)

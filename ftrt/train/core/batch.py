@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ftrt.coord.messages import MAX_MEANS
 from ftrt.train.core.stopwatch import Stopwatch
 
 Number = float | Tensor
 """A tensor stays on its device, so that nobody waits for it."""
 
-MAX_RECORDS = 16
+MAX_RECORDS = MAX_MEANS
 
 
 class Totals(NamedTuple):

@@ -26,6 +26,7 @@ from ftrt.coord.messages import (
 from ftrt.coord.net.link import Link
 from ftrt.errors import JobFinished, describe
 from ftrt.telemetry import EventKind, Telemetry
+from ftrt.train.core.reporter import Reporter
 from ftrt.train.core.settings import Settings
 
 logger = logging.getLogger("ftrt")
@@ -51,11 +52,15 @@ class Client:
         self.rank = link.rank
         """Read it freely; change it only under `with link`."""
         self.batches_committed = 0
+        self.reporter = Reporter(link)
         self._configured: str | None = None
         self.turning = threading.Lock()
         """Keeps an abort that belongs to one turn from landing in the next."""
         self._blocked: dict[int, float] = {}
         """Since when each thread has waited for the other replicas."""
+        self._round_since = math.inf
+        self._waited_s = 0.0
+        """In the rounds and collectives that are over."""
         self.deadline: float | None = None
         """One call's own, which cuts those waits shorter than the timeout."""
         self._unmeasured = False
@@ -76,10 +81,13 @@ class Client:
             profiled, began = self.telemetry.begin_range("ftrt::round"), time.monotonic()
             try:
                 if rank.answer is None:
+                    self._round_since = began
                     self.wait_for(lambda: rank.answer, deadline, "no quorum")
             finally:
+                self._round_since, round_s = math.inf, time.monotonic() - began
+                self._waited_s += round_s
                 self.telemetry.end_range(profiled)
-            self.telemetry.record("round_seconds", time.monotonic() - began)
+            self.telemetry.record("round_seconds", round_s)
         assert rank.answer is not None
         return rank.answer
 
@@ -121,6 +129,7 @@ class Client:
             return error.with_traceback(None)
         finally:
             self._blocked.pop(thread, None)
+            self._waited_s += time.monotonic() - since
         return None
 
     def meet(self, roster: Roster) -> None:
@@ -169,6 +178,7 @@ class Client:
         if self._left:
             return
         self._left = True
+        self.reporter.flush()
         with self.link as rank:
             rank.leave(cause, idle, done)
         bound_s = LONGEST_LEAVE_S if cause is None and self.link.connected else BRIEF_LEAVE_S
@@ -207,13 +217,13 @@ class Client:
         """In the background: time out what the training thread waits for, and abort on faults."""
         while self.link.news:
             self.tell(*self.link.news.popleft())
+        waits, now = list(self._blocked.values()), time.monotonic()
+        waited_s = now - min(waits, default=now)
+        self.link.waits = waited_s, self._waited_s + max(waited_s, now - self._round_since)
         if self.rank.fault is not None:
             self._interrupt()
-        elif waits := list(self._blocked.values()):
-            now = time.monotonic()
-            waited_s = now - min(waits)
-            if waited_s > self.settings.timeout_s or now > (self.deadline or math.inf):
-                self.fail("timeout", f"a collective timed out after {waited_s:.1f} s", waited_s)
+        elif waits and (waited_s > self.settings.timeout_s or now > (self.deadline or math.inf)):
+            self.fail("timeout", f"a collective timed out after {waited_s:.1f} s", waited_s)
 
     def tell(self, kind: EventKind, text: str) -> None:
         logger.warning("%s: %s", self.name, text)

@@ -233,7 +233,7 @@ class Reducer(ABC):
         if not all(used) or attempt.contributor is None:  # reading waits for the device
             used = (self._notes[:count] != 0).tolist()
         if batch is not None:
-            batch.tally.total = self._notes[count:].clone()
+            batch.tally.total, attempt.tally = self._notes[count:].clone(), batch.tally
             self.weights.normalise([bucket.flat for bucket in started], batch.tally.divisor())
             self.weigh(first=False)
         self._notes, flags = _NO_NOTES, iter(used)

@@ -115,6 +115,7 @@ class Resumer:
         self._manager.load_state_dict(counts)
         logger.info("%s: resumed from %s at step %d", runtime.name, where, saved.step)
         if ranks.index == 0:
+            runtime.client.reporter.resumed(saved.step)
             self._warn_of_flaws(saved, plan.per_rank)
         return True
 

@@ -133,6 +133,7 @@ class Writer:
                 self._claim.confirm()
             if saved := self._directory.write(part, attempt, roster.keys if roster else None):
                 logger.debug("%s: wrote the checkpoint of step %d", self._runtime.name, part.step)
+                self._runtime.client.reporter.written(part.step)
                 self._directory.prune(saved, part.source.tag, self._keep)
                 self._directory.warn_if_not_finite(saved)
         except Exception as error:
