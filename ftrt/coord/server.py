@@ -16,7 +16,7 @@ from ftrt import _env, _limits, _net
 from ftrt.coord import wire
 from ftrt.coord.custom.assembly import Assembly
 from ftrt.coord.custom.messages import Members, ToAssembly
-from ftrt.coord.machines.job import LighthouseSettings
+from ftrt.coord.machines.job import Event, LighthouseSettings
 from ftrt.coord.machines.lighthouse import Lighthouse
 from ftrt.coord.machines.members import Member, Peer
 from ftrt.coord.messages import (
@@ -32,6 +32,7 @@ from ftrt.coord.messages import (
     Refusal,
 )
 from ftrt.coord.monitor.observer import Observer
+from ftrt.coord.monitor.orders import Replica, Verb, process_of
 from ftrt.coord.net.monitored import allow_many_descriptors
 from ftrt.coord.net.reach import Reach
 from ftrt.coord.net.router import MANY_PEERS, Router
@@ -94,9 +95,10 @@ class LighthouseServer:
         if port == 0:  # no running job can know this address
             self._machine.job.settled_at = 0.0
         self._observer = Observer(self._machine, self._assembly, now, epoch_s)
-        self._sampled_at = self._status_until = now
+        self._sampled_at = now
         self._sample_cost_s, self._eventful = 0.0, False
-        self._status = zmq.Frame(b"")
+        self._statuses: dict[GetStatus, tuple[zmq.Frame, float]] = {}
+        """Replies, and until when they will do."""
         self._members: tuple[Members, zmq.Frame] | None = None
         self._reach = Reach()
         allow_many_descriptors()
@@ -126,7 +128,6 @@ class LighthouseServer:
         for descriptor in self._router.descriptors:
             self._loop.remove_reader(descriptor)
         self._loop.close()
-        self._report()
         self._router.close()
 
     def _on_readable(self) -> None:
@@ -141,28 +142,33 @@ class LighthouseServer:
             self._repoll.cancel()
         again = self._router.poll(time.monotonic())
         self._repoll = self._loop.call_later(0.001, self._poll) if again else None
-        if self._machine.job.events or self._assembly.events:
-            self._report()
+        if self._eventful:
+            self._sample()
 
     def _tick(self) -> None:
         self._loop.call_later(self._tick_s, self._tick)
         now = time.monotonic()
         self._send(self._machine.tick(now))
         self._send(self._assembly.tick(now))
-        self._observer.notice(now)
+        self._notice(now)
         self._observer.notice_custom(now)
         self._poll()
-        self._report()
+        self._sample()
 
-    def _report(self, up_to_date: bool = False) -> None:
-        events = [*self._machine.job.events, *self._assembly.events]
-        self._machine.job.events.clear()
-        self._assembly.events.clear()
-        for event in events:
-            level = logging.WARNING if event.warning else logging.INFO
-            logger.log(level, "%s", event.text if event.text.isprintable() else repr(event.text))
-        self._observer.record(events)
-        self._eventful |= bool(events)
+    def _notice(self, now: float) -> None:
+        """After anything that a machine has handled."""
+        while events := self._machine.job.events or self._assembly.events:
+            self._record(events.popleft(), custom=events is self._assembly.events)
+        self._observer.notice(now)
+
+    def _record(self, event: Event, custom: bool = False) -> None:
+        event, self._eventful = self._observer.record(event, custom), True
+        level = logging.WARNING if event.warning else logging.INFO
+        logger.log(level, "%s", event.text if event.text.isprintable() else repr(event.text))
+        if event.kind == "finished":  # the launcher may exit on seeing it
+            self._statuses.clear()
+
+    def _sample(self, up_to_date: bool = False) -> None:
         rest_s = self._sample_cost_s * (REST_PER_WORK if self._eventful else STEADY_REST_PER_WORK)
         if (now := time.monotonic()) >= self._sampled_at + min(rest_s, 5.0) or up_to_date:
             worked = time.thread_time()
@@ -183,53 +189,73 @@ class LighthouseServer:
         now = time.monotonic()
         self._send(self._machine.disconnected(peer, now))
         self._send(self._assembly.disconnected(peer, now))
-        self._observer.notice(now)
+        self._notice(now)
 
     def _on_message(self, peer: Peer, message: _Request) -> None:
         now = time.monotonic()
         if isinstance(message, ToAssembly):
             self._send(self._assembly.receive(peer, message, now))
+            if self._assembly.events:
+                self._notice(now)
             self._observer.notice_custom(now)
         elif isinstance(message, GetStatus):
-            self._router.send_encoded(peer, self._encoded_status(now))
-        elif isinstance(message, Kill):
-            self._router.send(peer, self._order(peer, message.replica_id, Die()))
-        elif isinstance(message, Dismiss):
-            self._router.send(peer, self._order(peer, message.replica_id, Drain("operator")))
+            self._router.send_encoded(peer, self._encoded_status(message, now))
+        elif isinstance(message, Kill | Dismiss):
+            self._router.send(peer, self._obey(peer, message, now))
         else:
+            self._send(self._machine.receive(peer, message, now))
+            self._notice(now)
             if type(message) is Hello:
                 self._reach.hear(message.profile, self._router.is_local(peer))
-            self._send(self._machine.receive(peer, message, now))
-            self._observer.notice(now)
+                self._repeat_order(message.profile.key, now)
 
-    def _encoded_status(self, now: float) -> zmq.Frame:
-        if now >= self._status_until:
-            worked = time.thread_time()
-            self._report(up_to_date=True)
-            status = self._observer.status(time.monotonic())
-            self._status = zmq.Frame(wire.encode(StatusReply(status)))
+    def _encoded_status(self, request: GetStatus, now: float) -> zmq.Frame:
+        if request not in self._statuses or now >= self._statuses[request][1]:
+            worked, fresh_s = time.thread_time(), 0.0
+            self._sample(up_to_date=True)
+            status = self._observer.status(time.monotonic(), request.curves)
+            frame = zmq.Frame(wire.encode(StatusReply(status)))
             if len(status.replicas) + len(status.gone) > ALWAYS_FRESH_REPLICAS:
-                self._status_until = now + min((time.thread_time() - worked) * REST_PER_WORK, 2.0)
-        return self._status
+                fresh_s = min((time.thread_time() - worked) * REST_PER_WORK, 2.0)
+            self._statuses[request] = frame, now + fresh_s
+        return self._statuses[request][0]
 
-    def _order(self, peer: Peer, replica_id: str, order: Die | Drain) -> Message:
-        verb = "kill" if isinstance(order, Die) else "drain"
+    def _obey(self, peer: Peer, request: Kill | Dismiss, now: float) -> Message:
+        """An order that names a process takes effect once, however often it is given."""
+        verb: Verb = "kill" if isinstance(request, Kill) else "drain"
+        name, orders = request.replica_id[:200], self._observer.orders
         if not self._router.has_secret and not self._router.is_local(peer):
             return Refusal(f"without FTRT_SECRET, replicas can be {verb}ed only from loopback")
-        self._report(up_to_date=True)
-        replica = self._observer.find(replica_id)
+        if (earlier := orders.find(request.process)) and earlier.verb in (verb, "kill"):
+            return PassedOn(earlier.process, earlier.outcome == "ended")
+        self._sample(up_to_date=True)
+        replica = self._observer.tracks.find(request.replica_id, request.process)
+        if replica is None and request.process:
+            return Refusal(f"that process of {name!r} is no longer connected")
         if replica is None or (isinstance(replica, Member) and replica.peer is None):
-            return Refusal(f"no replica named {replica_id[:200]!r} is connected")
+            return Refusal(f"no replica named {name!r} is connected")
+        if not isinstance(replica, Member) and verb == "drain":
+            return Refusal(f"{name!r} has no Manager, so it cannot drain")
+        if not (process := process_of(replica)):
+            return Refusal(f"{name!r} is an id of a LighthouseClient, not a process")
+        self._pass_on(verb, replica, now)
+        text = f"{verb}ing {name} at an operator's request"
+        self._record(Event(now, verb, text, replica.name, warning=True))
+        return PassedOn(process)
+
+    def _pass_on(self, verb: Verb, replica: Replica, now: float) -> None:
+        self._observer.orders.add(verb, replica, now)
         if isinstance(replica, Member):
+            order = Die() if verb == "kill" else Drain("operator")
             self._send(self._machine.order(replica.key, order))
-        elif isinstance(order, Drain):
-            return Refusal(f"{replica_id!r} has no Manager, so it cannot drain")
         elif replica.managed_by is not None:
             self._router.send(replica.managed_by, Die())
-        else:
-            return Refusal(f"{replica_id!r} is an id of a LighthouseClient, not a process")
-        logger.warning("%sing %r at an operator's request", verb, replica_id)
-        return PassedOn()
+
+    def _repeat_order(self, key: str, now: float) -> None:
+        """A replica that was frozen or cut off may have missed it."""
+        member = self._machine.job.members.get(key)
+        if member is not None and (order := self._observer.orders.find(process_of(member))):
+            self._pass_on(order.verb, member, now)
 
 
 def _reachable_host(wildcard: str) -> str:

@@ -1,10 +1,29 @@
 """What the lighthouse tells operators about its job. Times of day are Unix times."""
 
+from typing import Literal
+
 import msgspec
 
 from ftrt.coord.messages import Message
 
-STATES = ("training", "healing", "donating", "waiting", "absent", "down", "left")
+STATES = ("training", "lagging", "healing", "donating", "waiting", "absent", "down", "left")
+
+Health = Literal[
+    "waiting",
+    "starting",
+    "training",
+    "slowed",
+    "short-handed",
+    "healing",
+    "paused",
+    "dropping",
+    "stalled",
+    "starved",
+    "down",
+    "stopped",
+    "finishing",
+    "finished",
+]
 
 
 class ReplicaStatus(msgspec.Struct):
@@ -21,6 +40,20 @@ class ReplicaStatus(msgspec.Struct):
     """When its latest states began."""
     seconds: dict[str, float] = {}
     """The time that it has spent in each state."""
+    process: str = ""
+    """Tells this process from those that had its name before, or will have."""
+    ended: bool = False
+    """An operator's order has been seen to end that process."""
+    can_drain: bool = False
+    note: str = ""
+    """What its state leaves out, such as an operator's order."""
+    batch_s: float | None = None
+    quota: int | None = None
+    """Its batches in a full step."""
+    waiting_share: float | None = None
+    """The part of its recent time in which it waited for the other replicas."""
+    lagging_s: float = 0.0
+    """How long the others have waited for it, or have trained without it."""
 
 
 class EventStatus(msgspec.Struct):
@@ -29,6 +62,29 @@ class EventStatus(msgspec.Struct):
     text: str
     replica_id: str
     warning: bool
+
+
+class Loss(msgspec.Struct, eq=False):
+    """Something that cost the job time."""
+
+    time: float
+    cause: str
+    text: str
+    replica_id: str
+    step: int
+    lost_s: float = 0.0
+    short_handed_s: float = 0.0
+    """The missing replica's part of the time in which the others trained without it."""
+    dropped_steps: int = 0
+    mended_steps: int = 0
+    undone_steps: int = 0
+    ongoing: bool = False
+
+
+class CheckpointStatus(msgspec.Struct):
+    step: int
+    time: float | None
+    """None if the job resumed from it, and so did not see it written."""
 
 
 class Status(msgspec.Struct):
@@ -49,11 +105,35 @@ class Status(msgspec.Struct):
     steps_per_second: float = 0.0
     committed_share: float | None = None
     committed_s: float = 0.0
+    """Time in the committed steps that still stand."""
     lost_s: float = 0.0
-    """Time since the first step that went into no committed step."""
+    """All other time since the first step began."""
     progress: list[tuple[float, int]] = []
     """How many steps this lighthouse had seen committed at each time. Older points are sparser."""
     event_counts: dict[str, int] = {}
+    health: Health = "waiting"
+    summary: str = ""
+    """The reason for `health`, in a sentence."""
+    samples_per_second: float | None = None
+    means: dict[str, float] = {}
+    """What `share.record` was given in the step that led to `means_step`."""
+    means_step: int | None = None
+    checkpoint: CheckpointStatus | None = None
+    losses: list[Loss] = []
+    cost_by_cause: dict[str, float] = {}
+    """Lost and short-handed time."""
+    fault_cost_s: float = 0.0
+    """Their sum over all causes but "pause"."""
+    short_handed_s: float = 0.0
+    undone_s: float = 0.0
+    """The part of `lost_s` that went into steps from which the job later fell back."""
+    dropped_steps: int = 0
+    mended_steps: int = 0
+    undone_steps: int = 0
+    samples: list[tuple[float, float]] = []
+    """As `progress`. This and `curves` are sent only on request."""
+    curves: dict[str, list[tuple[float, int, float]]] = {}
+    """For each recorded name: times, steps and means."""
 
 
 class StatusReply(Message, frozen=True):
@@ -62,3 +142,7 @@ class StatusReply(Message, frozen=True):
 
 class PassedOn(Message, frozen=True):
     """An operator's order is on its way to the replica."""
+
+    process: str = ""
+    ended: bool = False
+    """In reply to a repeat of the order: the process is known to have ended."""

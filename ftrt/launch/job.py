@@ -91,7 +91,7 @@ def lighthouse(
                 console.say(f"warning: cannot keep the job's secret for `ftrt status`: {error}")
             else:
                 console.say(
-                    "`ftrt status` and `ftrt chaos` read, and the dashboard's kill button needs, "
+                    "`ftrt status` and `ftrt chaos` read, and the dashboard's buttons need, "
                     f"the job's secret in {path}"
                 )
         yield address

@@ -10,9 +10,10 @@ from ftrt.launch.supervisor import Sighting
 _FIRST_TIMEOUT_S = 5.0
 
 
-def first_status(address: str) -> Status:
+def first_status(address: str, curves: bool = False) -> Status:
     """For a command that is starting: a wrong address or secret soon shows as an error."""
-    return fetch_status(address, _env.seconds("FTRT_CONNECT_TIMEOUT_SEC") or _FIRST_TIMEOUT_S)
+    timeout_s = _env.seconds("FTRT_CONNECT_TIMEOUT_SEC") or _FIRST_TIMEOUT_S
+    return fetch_status(address, timeout_s, curves)
 
 
 def launch_of(job: str) -> str:

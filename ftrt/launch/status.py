@@ -5,10 +5,11 @@ import time
 
 import msgspec
 
-from ftrt.coord.status import Status
+from ftrt.coord.status import Loss, ReplicaStatus, Status
 from ftrt.launch import access, console, options, sightings
 
 _EVENTS_SHOWN = 10
+_LOSSES_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     address = access.find_lighthouse(args.lighthouse, or_only_job=True)
-    status = sightings.first_status(address)
+    status = sightings.first_status(address, curves=args.json)
     if args.json:
         console.write(console.STDOUT, msgspec.json.format(msgspec.json.encode(status)) + b"\n")
     else:
@@ -28,29 +29,77 @@ def run(args: argparse.Namespace) -> int:
 
 def _lines(address: str, status: Status) -> list[str]:
     replicas = console.count(len(sightings.alive(status)), "replica")
-    lines = [f"Lighthouse {address}: step {status.step}, {replicas} alive"]
-    if status.committed_share is not None:
-        lines.append(
-            f"{status.steps_per_second:.3g} steps a second; {status.committed_share:.1%} of the "
-            f"time went into committed steps, and {status.lost_s:.1f} s did not"
-        )
-    if status.waiting_for:
+    lines = [
+        f"Lighthouse {address}: step {status.step}, {replicas} alive",
+        f"{status.health.capitalize()}: {status.summary}",
+        *_progress(status),
+    ]
+    if status.replicas and status.waiting_for not in status.summary:
         waited = f" ({status.waited_s:.0f} s so far)" if status.waited_s >= 1 else ""
         lines.append(f"Waiting for {status.waiting_for}{waited}")
     if status.finished_jobs:
-        lines.append(f"Finished: {', '.join(status.finished_jobs[-_EVENTS_SHOWN:])}")
+        lines.append(f"Finished jobs: {', '.join(status.finished_jobs[-_EVENTS_SHOWN:])}")
     if known := status.replicas + status.gone:
-        rows = [("REPLICA", "STATE", "STEP", "HEARD", "JOB")]
-        rows += [
-            (r.replica_id, r.state, str(r.step), f"{r.last_heartbeat_s:.1f} s ago", r.job)
-            for r in known
-        ]
-        cells = [list(map(console.printable, row)) for row in rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)]
+        head = ("REPLICA", "STATE", "STEP", "HEARD", "BATCH", "QUOTA", "WAITS", "JOB", "NOTE")
+        lines += _table([head, *map(_replica_row, known)])
+    if status.losses:
+        head_of_losses = ("WHEN", "CAUSE", "STEP", "COST", "WHAT")
+        lines += _table([head_of_losses, *map(_loss_row, status.losses[-_LOSSES_SHOWN:])])
     if status.events:
         lines.append("")
     for event in status.events[-_EVENTS_SHOWN:]:
-        when = time.strftime("%b %d %H:%M:%S", time.localtime(event.time))
-        lines.append(f"{when}  {'warning: ' if event.warning else ''}{event.text}")
+        lines.append(f"{_clock(event.time)}  {'warning: ' if event.warning else ''}{event.text}")
     return lines
+
+
+def _progress(status: Status) -> list[str]:
+    lines = []
+    if status.committed_share is not None:
+        rate = status.samples_per_second
+        samples = "" if rate is None else f" and {rate:,.1f} samples"
+        lines.append(
+            f"{status.steps_per_second:.3g} steps{samples} a second; {status.committed_share:.1%} "
+            f"of the time went into committed steps, and {status.lost_s:.1f} s did not"
+        )
+    if status.means:
+        means = ", ".join(f"{name} {mean:.5g}" for name, mean in status.means.items())
+        lines.append(f"Recorded at step {status.means_step}: {means}")
+    if (saved := status.checkpoint) is not None:
+        age = (
+            f"{status.time - saved.time:.0f} s ago" if saved.time else "which the job resumed from"
+        )
+        lines.append(f"Last checkpoint: step {saved.step}, {age}")
+    if status.fault_cost_s or status.losses:
+        costs = sorted(status.cost_by_cause.items(), key=lambda pair: -pair[1])
+        causes = ", ".join(f"{cause} {s:.1f} s" for cause, s in costs if cause != "pause")
+        lines.append(
+            f"Faults have cost {status.fault_cost_s:.1f} s{f' ({causes})' if causes else ''}; "
+            f"steps: {status.mended_steps} mended, {status.dropped_steps} dropped, "
+            f"{status.undone_steps} undone"
+        )
+    return lines
+
+
+def _replica_row(row: ReplicaStatus) -> tuple[str, ...]:
+    return (
+        *(row.replica_id, row.state, str(row.step), f"{row.last_heartbeat_s:.1f} s ago"),
+        "-" if row.batch_s is None else f"{row.batch_s:.3g} s",
+        "-" if row.quota is None else str(row.quota),
+        "-" if row.waiting_share is None else f"{row.waiting_share:.0%}",
+        *(row.job, row.note),
+    )
+
+
+def _loss_row(loss: Loss) -> tuple[str, ...]:
+    cost = f"{loss.lost_s + loss.short_handed_s:.1f} s{' so far' if loss.ongoing else ''}"
+    return _clock(loss.time), loss.cause, str(loss.step), cost, loss.text
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    cells = [list(map(console.printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)]
+
+
+def _clock(unix_time: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(unix_time))

@@ -1,41 +1,23 @@
 """Watches a lighthouse's machines from outside their rounds, and keeps what operators ask about."""
 
+import dataclasses
 from collections import Counter, deque
-from dataclasses import dataclass, field
 
-from ftrt.coord.custom.assembly import Assembly, Attendee
+from ftrt.coord.custom.assembly import Assembly
 from ftrt.coord.machines.job import Event
 from ftrt.coord.machines.lighthouse import Lighthouse
-from ftrt.coord.machines.members import Member, listed
-from ftrt.coord.monitor.pace import Pace
-from ftrt.coord.status import EventStatus, ReplicaStatus, Status
+from ftrt.coord.machines.members import Member
+from ftrt.coord.messages import Report, Roster, Train
+from ftrt.coord.monitor import health
+from ftrt.coord.monitor.curves import Curves
+from ftrt.coord.monitor.holdups import Holdups
+from ftrt.coord.monitor.ledger import Ledger
+from ftrt.coord.monitor.orders import Orders, Replica
+from ftrt.coord.monitor.tracks import Tracks
+from ftrt.coord.status import EventStatus, Status
 
 KEPT_EVENTS = 200
-KEPT_GONE = 1024
-KEPT_CHANGES = 128
-"""How many changes of state are kept for each replica."""
-SHOWN_CHANGES = 16_384
-"""How many changes of state a status shows, for all replicas together."""
-SHOWN_DATA = 200
 SHOWN_TEXT = 2500
-WAITING_AFTER_S = 1.0
-
-Replica = Member | Attendee
-
-
-@dataclass(eq=False)
-class _Track:
-    """The history of one replica name, across its restarts."""
-
-    label: str
-    replica: Replica | None = None
-    step: int = 0
-    job: str = ""
-    heard_at: float = 0.0
-    state: str = ""
-    since: float = 0.0
-    changes: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=KEPT_CHANGES))
-    seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Observer:
@@ -43,169 +25,151 @@ class Observer:
         self, lighthouse: Lighthouse, assembly: Assembly, now: float, epoch_s: float
     ) -> None:
         """`epoch_s` is the Unix time at which `now` was 0."""
-        self._lighthouse, self._job, self._assembly = lighthouse, lighthouse.job, assembly
+        job = self._job = lighthouse.job
+        self._lighthouse, self._assembly = lighthouse, assembly
         self._started, self._epoch_s = now, epoch_s
         self._events: deque[EventStatus] = deque(maxlen=KEPT_EVENTS)
         self._counts: Counter[str] = Counter()
-        self._endings: dict[str, Event] = {}
-        self._living: dict[str, _Track] = {}
-        self._gone: dict[str, _Track] = {}
-        self._tracks: dict[Replica, _Track] = {}
-        self._pace, self._custom_pace = Pace(), Pace()
+        self._finish: Event | None = None
+        """The last job's, until another one connects."""
+        self._roster: Roster | None = None
+        self._ledger, self._custom_ledger = Ledger(epoch_s), Ledger(epoch_s)
+        self._curves, self._holdups = Curves(), Holdups(job)
+        self.orders = Orders(job.settings.heartbeat_timeout_s / 2)
+        self.tracks = Tracks(job, assembly, self._holdups, self.orders, epoch_s)
 
     def notice(self, now: float) -> None:
-        """Called after every message to the lighthouse, so it must be cheap."""
-        job, quorum = self._job, self._job.quorum
-        if quorum is None:
-            self._pace.notice(0, 0, job.step, now)
-        else:
-            self._pace.notice(quorum.roster.number, quorum.attempt, job.step, now)
+        """Called after every message, once its events are recorded, so it must be cheap."""
+        job, quorum, ledger = self._job, self._job.quorum, self._ledger
+        while job.reports:
+            self._hear(job.reports.popleft(), now)
+        if quorum is None or not ledger.is_news(quorum.roster.number, quorum.attempt, job.step):
+            return
+        retry = ""
+        if ledger.is_retry(job.step) and not quorum.reported:
+            answers = (member.answer for member in job.incumbents)
+            retry = "mend" if any(type(a) is Train and a.allotment for a in answers) else "drop"
+        ledger.notice(quorum.roster.number, quorum.attempt, job.step, now, retry)
+        if quorum.roster is not self._roster:
+            self._roster = quorum.roster
+            self._holdups.forget()
+            expected = max((m.profile.expected_replicas for m in job.incumbents), default=0)
+            ledger.regroup(quorum.roster, 0 if job.inherited else expected - len(job.members), now)
 
     def notice_custom(self, now: float) -> None:
-        assembly = self._assembly
-        self._custom_pace.notice(assembly.quorum_id, assembly.rounds, assembly.step, now)
+        place = self._assembly.quorum_id, self._assembly.rounds, self._assembly.step
+        if self._custom_ledger.is_news(*place):
+            self._custom_ledger.notice(*place, now)
 
-    def record(self, events: list[Event]) -> None:
-        for event in events:
-            self._counts[event.kind] += 1
-            if event.kind in ("death", "leave"):
-                self._endings[event.replica] = event
-        self._events.extend(
-            EventStatus(self._unix(e.at), e.kind, e.text[:SHOWN_TEXT], e.replica, e.warning)
-            for e in events[-KEPT_EVENTS:]
+    def record(self, event: Event, custom: bool = False) -> Event:
+        """Returns the event as operators should read it."""
+        cause: str = event.kind
+        event = dataclasses.replace(event, text=event.text[:SHOWN_TEXT])
+        if event.kind in ("death", "leave"):
+            self.tracks.endings[event.replica] = event
+            ordered = self.orders.awaited(event.replica)
+            if order := next((o for o in ordered if not self._is_here(o.replica)), None):
+                event, cause = self.orders.conclude(order, event)
+        elif event.kind == "finished":
+            self._finish = event
+        elif event.kind == "join" and self._finish is not None:
+            self._finish = self._curves.latest = self._curves.checkpoint = None
+            self._ledger.pace.step_samples = 0
+        if event.kind not in ("kill", "drain"):  # an order costs nothing until it takes effect
+            (self._custom_ledger if custom else self._ledger).record(event, cause)
+        self._counts[event.kind] += 1
+        self._events.append(
+            EventStatus(self._unix(event.at), event.kind, event.text, event.replica, event.warning)
         )
+        return event
 
     def sample(self, now: float) -> None:
         """Bring the timelines up to date. It takes time in proportion to the replicas."""
-        present: list[Replica] = [*self._job.members.values(), *self._assembly.attendees.values()]
-        for replica in self._tracks.keys() - present:
-            self._lose(replica, now)
-        self._endings.clear()
-        for replica in present:
-            track = self._tracks.get(replica)
-            if track is None or (track.label != replica.name and replica.name not in self._living):
-                track = self._adopt(replica)
-            if (state := self._state(replica, now)) != track.state:
-                self._change(track, state, now)
-        while len(self._gone) > KEPT_GONE:
-            del self._gone[next(iter(self._gone))]
+        ledger, holdups = self._ledger, self._holdups
+        if self._job.healing or ledger.is_overdue(now):
+            holdups.forget()
+        holdups.sample(now, ledger.pace.usual_s)
+        self.tracks.sample(now)
+        if (holdup := holdups.present) is not None:
+            name = min(holdup.members, key=lambda member: member.order).name
+            ledger.explain("wait", f"the job waited for {holdup.waiting_for}", name)
+        elif self._job.aside:
+            text = next(iter(self._job.aside.values())).task.text
+            ledger.explain("pause", f"{text} ran between steps", "")
 
-    def find(self, replica_id: str) -> Replica | None:
-        track = self._living.get(replica_id)
-        return track.replica if track else None
-
-    def status(self, now: float) -> Status:
+    def status(self, now: float, curves: bool) -> Status:
         job, assembly = self._job, self._assembly
-        custom = not job.members and bool(assembly.attendees or (assembly.rounds and not job.step))
-        pace = self._custom_pace if custom else self._pace
-        shown = max(2, SHOWN_CHANGES // (len(self._living) + len(self._gone) + 1))
+        custom = not job.members and bool(
+            assembly.attendees or (assembly.rounds and not job.step and self._finish is None)
+        )
+        ledger = self._custom_ledger if custom else self._ledger
+        living, gone = self.tracks.rows(now)
         asking: list[Replica] = [*job.asking, *assembly.asking]
-        lost_s = pace.lost_s(now)
-        waiting_for = assembly.waiting_for() if custom else self._reason(now)
-        return Status(
-            replicas=[self._row(t, shown, now) for t in sorted(self._living.values(), key=_order)],
+        quorum_id = job.quorum.roster.number if job.quorum else 0
+        status = Status(
+            replicas=living,
             step=assembly.step if custom else job.step,
-            waiting_for=waiting_for,
+            waiting_for=assembly.waiting_for() if custom else self._reason(),
             finished_jobs=list(job.finished),
             events=list(self._events),
-            gone=[self._row(track, shown, now) for track in self._gone.values()],
+            gone=gone,
             time=self._unix(now),
             started=self._unix(self._started),
-            quorum_id=assembly.quorum_id
-            if custom
-            else job.quorum.roster.number
-            if job.quorum
-            else 0,
+            quorum_id=assembly.quorum_id if custom else quorum_id,
             min_replicas=job.settings.min_replicas,
             heartbeat_timeout_s=job.settings.heartbeat_timeout_s,
             waited_s=now - min((replica.asked_at for replica in asking), default=now),
-            steps_per_second=pace.steps_per_second(now),
-            committed_share=pace.committed_s / (pace.committed_s + lost_s)
-            if pace.committed_s
-            else None,
-            committed_s=pace.committed_s,
-            lost_s=lost_s,
-            progress=[(self._unix(at), steps) for at, steps in pace.points],
             event_counts=dict(self._counts),
         )
+        self._add_costs(status, ledger, now)
+        self._add_progress(status, ledger, now, curves)
+        if self._finish is not None and not living:
+            status.step = self._finish.step
+            status.health, status.summary = "finished", self._finish.text
+        else:
+            status.health, status.summary = health.judge(status, job, ledger, self._holdups, now)
+        return status
 
-    def _reason(self, now: float) -> str:
-        job, waiting = self._job, self._lighthouse.rounds.waiting_for()
-        # The others wait for a frozen member inside a collective, where no round sees them.
-        since = now - job.settings.heartbeat_timeout_s / 2
-        silent = [m for m in job.incumbents - job.absent if m.heard_at < since]
-        if waiting.starved or not silent:
-            return waiting.reason
-        return f"{listed(silent)}, silent for {now - max(m.heard_at for m in silent):.1f} s"
+    def _add_costs(self, status: Status, ledger: Ledger, now: float) -> None:
+        status.committed_s, status.lost_s = ledger.committed_s, ledger.lost_s(now)
+        if ledger.pace.steps and (total_s := status.committed_s + status.lost_s):
+            status.committed_share = status.committed_s / total_s
+        status.losses, costs = ledger.losses(now), ledger.costs(now)
+        status.cost_by_cause = costs
+        status.fault_cost_s = sum((s for cause, s in costs.items() if cause != "pause"), 0.0)
+        status.short_handed_s, status.undone_s = ledger.short_handed_s, ledger.undone_s
+        status.dropped_steps, status.mended_steps = ledger.dropped_steps, ledger.mended_steps
+        status.undone_steps = ledger.undone_steps
+
+    def _add_progress(self, status: Status, ledger: Ledger, now: float, curves: bool) -> None:
+        points, report = ledger.pace.points, self._curves.latest
+        status.steps_per_second, samples_per_second = ledger.rates(now)
+        status.progress = [(self._unix(at), steps) for at, steps, _ in points]
+        status.checkpoint = self._curves.checkpoint
+        if report is not None:
+            status.samples_per_second = samples_per_second
+            status.means, status.means_step = dict(report.means), report.step
+        if curves:
+            status.curves = self._curves.shown()
+            status.samples = [(self._unix(at), count) for at, _, count in points if report]
+
+    def _hear(self, report: Report, now: float) -> None:
+        if report.of == "step":
+            self._curves.add_step(report, self._unix(now))
+            self._ledger.pace.step_samples = report.samples
+        elif report.of == "checkpoint":
+            self._curves.written(report.step, self._unix(now - report.age_s))
+        else:
+            self._curves.resumed(report.step, for_all=not self._job.incumbents)
+
+    def _is_here(self, replica: Replica) -> bool:
+        if isinstance(replica, Member):
+            return self._job.members.get(replica.key) is replica
+        return self._assembly.attendees.get(replica.name) is replica
+
+    def _reason(self) -> str:
+        waiting, holdup = self._lighthouse.rounds.waiting_for(), self._holdups.present
+        return waiting.reason if waiting.starved or holdup is None else holdup.waiting_for
 
     def _unix(self, at: float) -> float:
         return round(self._epoch_s + at, 3)
-
-    def _adopt(self, replica: Replica) -> _Track:
-        """Where two share a name the newcomer gets a suffix, until the other has gone."""
-        if (earlier := self._tracks.get(replica)) is not None:
-            del self._living[earlier.label]
-        label = replica.name
-        while label in self._living:
-            label += f":{replica.key[:8] if isinstance(replica, Member) else 'client'}"
-        track = self._gone.pop(label, None) or _Track(label)
-        track.replica = replica
-        self._tracks[replica] = self._living[label] = track
-        return track
-
-    def _lose(self, replica: Replica, now: float) -> None:
-        track, ending = self._tracks.pop(replica), self._endings.get(replica.name)
-        track.step, track.job = _facts(replica)
-        track.replica, track.heard_at = None, replica.heard_at
-        state = "down" if ending is not None and ending.kind == "death" else "left"
-        self._change(track, state, max(ending.at, track.since) if ending else now)
-        self._gone[track.label] = self._living.pop(track.label)
-
-    def _change(self, track: _Track, state: str, at: float) -> None:
-        if track.state:
-            track.seconds[track.state] = track.seconds.get(track.state, 0) + at - track.since
-        track.state, track.since = state, at
-        track.changes.append((self._unix(at), state))
-
-    def _state(self, replica: Replica, now: float) -> str:
-        job = self._job
-        if isinstance(replica, Attendee):
-            inside, asking = replica.name in self._assembly.last, bool(replica.requests)
-        elif replica in job.absent:
-            return "absent"
-        elif replica in job.healing:
-            joins = replica.heal is not None and replica.heal.keys[0] != replica.key
-            return "healing" if joins else "donating"
-        else:
-            inside, asking = replica in job.incumbents, replica in job.asking
-        held_up = asking and now - replica.asked_at > WAITING_AFTER_S
-        return "training" if inside and not held_up else "waiting"
-
-    def _row(self, track: _Track, shown: int, now: float) -> ReplicaStatus:
-        replica, assembly = track.replica, self._assembly
-        step, job = (track.step, track.job) if replica is None else _facts(replica)
-        silence = now - (replica or track).heard_at
-        row = ReplicaStatus(track.label, step, track.state, job, False, round(silence, 3), False)
-        if isinstance(replica, Member):
-            row.up_to_date = replica in self._job.incumbents
-            row.can_kill = replica.peer is not None
-        elif replica is not None:
-            row.up_to_date = replica.name in assembly.last and step >= assembly.step
-            row.can_kill = replica.managed_by is not None
-            data = replica.card.data
-            row.data = data if len(data) <= SHOWN_DATA else data[:SHOWN_DATA] + "…"
-        row.timeline = list(track.changes)[-shown:]
-        row.seconds = dict(track.seconds)
-        row.seconds[track.state] = row.seconds.get(track.state, 0) + now - track.since
-        return row
-
-
-def _facts(replica: Replica) -> tuple[int, str]:
-    """Its step and its job."""
-    if isinstance(replica, Attendee):
-        return replica.step, ""
-    return replica.ask.version.step if replica.ask.version else 0, replica.profile.job
-
-
-def _order(track: _Track) -> tuple[str, str]:
-    return track.replica.order if isinstance(track.replica, Member) else (track.label, "")

@@ -11,17 +11,20 @@ from ftrt.errors import Refused
 _OPTION = "--lighthouse or FTRT_LIGHTHOUSE"
 
 
-def fetch_status(address: str, timeout: float = 5.0) -> Status:
-    reply: StatusReply = _request(address, GetStatus(), timeout)
+def fetch_status(address: str, timeout: float = 5.0, curves: bool = False) -> Status:
+    reply: StatusReply = _request(address, GetStatus(curves), timeout)
     return reply.status
 
 
-def kill_replica(address: str, replica_id: str, timeout: float = 5.0) -> None:
-    _request(address, Kill(replica_id), timeout)
+def kill_replica(address: str, name: str, timeout: float = 5.0, process: str = "") -> PassedOn:
+    """With a `process` from the status, no other is killed, and a repeat tells if it has ended."""
+    reply: PassedOn = _request(address, Kill(name, process), timeout)
+    return reply
 
 
-def drain_replica(address: str, replica_id: str, timeout: float = 5.0) -> None:
-    _request(address, Dismiss(replica_id), timeout)
+def drain_replica(address: str, name: str, timeout: float = 5.0, process: str = "") -> PassedOn:
+    reply: PassedOn = _request(address, Dismiss(name, process), timeout)
+    return reply
 
 
 def _request(address: str, request: Message, timeout: float) -> Any:

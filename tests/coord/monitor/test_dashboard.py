@@ -11,7 +11,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ftrt.coord.monitor import dashboard
 from ftrt.coord.monitor.dashboard import Dashboard
-from ftrt.coord.monitor.pace import MAX_POINTS, Pace
 from ftrt.coord.net.admin import fetch_status
 from tests.coord.custom.test_manager_server import serve
 from tests.coord.serving import LONG, Tap, host_and_port
@@ -80,27 +79,6 @@ def test_a_frozen_replica_is_named_while_the_others_wait_in_a_collective(process
     wait_until(lambda: fetch_status(job.address).waiting_for.startswith("r1, silent for"), 30)
 
 
-def test_pace_counts_only_the_time_of_committed_steps():
-    pace = Pace()
-    for quorum, attempt, step, now in [
-        (1, 1, 500, 10),  # resumed from a checkpoint
-        (1, 2, 501, 12),
-        (1, 3, 502, 14),
-        (2, 1, 502, 19),  # a failed step
-        (2, 1, 503, 21),
-        (3, 1, 503, 24),  # a heal
-        (3, 2, 504, 26),
-    ]:
-        pace.notice(quorum, attempt, step, now)
-    assert (pace.steps, pace.committed_s, pace.lost_s(27)) == (4, 8, 8)
-    assert pace.steps_per_second(27) == 2 / 12
-    assert (pace.lost_s(130), pace.steps_per_second(130)) == (108, 0)  # it hangs
-    for step in range(10_000):
-        pace.notice(4, step + 1, 504 + step, 130 + step)
-    pace.notice(0, 0, 0, 10_129)  # it finishes
-    assert pace.lost_s(10**6) == 8 + 104 and len(pace.points) <= MAX_POINTS
-
-
 def test_a_name_stays_one_label(bench):
     board = bench.keep(Dashboard(bench.lighthouse(), "127.0.0.1:0"))
     client = bench.client()
@@ -162,14 +140,18 @@ def test_only_a_proper_order_kills(bench, processes, monkeypatch, caplog, secret
         (b'{"replica_id": "\xff"}', {}, 400),
         (b" " * 70_000, {}, 413),
         (order | {"replica_id": "nobody"}, {}, 409),
+        (order | {"process": "an earlier one"}, {}, 409),
     ]
     if secret:
         refused += [({"replica_id": "victim"}, {}, 403), (order | {"secret": "guess"}, {}, 403)]
-    assert [fetch(board, "/kill", *case[:2]).status for case in refused] == [c[2] for c in refused]
+    for path in ("/kill", "/drain"):
+        assert [fetch(board, path, *case[:2]).status for case in refused] == [c[2] for c in refused]
+    assert fetch(board, "/farewell", headers={"Origin": "http://other.example"}).status == 403
     with socket.create_connection(host_and_port(board.url)) as tcp:
         tcp.sendall(b"\x16\x03\x01 not HTTP\r\n\r\n")
         assert b"400" in tcp.recv(100)
     assert not caplog.records and bench.states() == {"victim": "waiting"}
-    assert fetch(board, "/kill", order, {"Origin": board.url[:-1]}).status == 200
+    response = fetch(board, "/kill", order, {"Origin": board.url[:-1]})
+    assert (response.status, json.loads(response.body)["killed"]) == (200, "victim")
     victim.process.join(30)
     assert victim.process.exitcode == -signal.SIGKILL

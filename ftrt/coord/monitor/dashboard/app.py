@@ -1,6 +1,7 @@
 """The dashboard's routes, and the guards in front of them."""
 
 import asyncio
+import contextlib
 import functools
 import gzip
 import hmac
@@ -21,7 +22,7 @@ from aiohttp import web
 from ftrt import _net
 from ftrt.coord.monitor.dashboard import metrics
 from ftrt.coord.net import admin
-from ftrt.coord.status import Status
+from ftrt.coord.status import PassedOn
 from ftrt.errors import ConfigError, Refused
 
 T = TypeVar("T")
@@ -29,12 +30,17 @@ T = TypeVar("T")
 FRESH_S = 0.25
 REST_PER_WORK = 50
 LIGHTHOUSE_TIMEOUT_S = 3.0
+DYING_S = 3.0
+"""How long a kill waits for the process to end."""
+FAREWELL_S = 1.0
 MAX_BODY_BYTES = 64 << 10
 
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+} | {
+    f"/{name}.js": (f"{name}.js", "text/javascript")
+    for name in ("page", "text", "charts", "replicas", "orders")
 }
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -49,9 +55,10 @@ _http_logger.addFilter(
 )
 
 
-class _KillRequest(msgspec.Struct):
+class _Order(msgspec.Struct):
     replica_id: str
     secret: str = ""
+    process: str = ""
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
@@ -72,8 +79,8 @@ async def _in_thread(work: Callable[[], T]) -> T:
 class _Shared:
     """A view of the status that is rendered once for however many visitors there are."""
 
-    def __init__(self, lighthouse: str, render: Callable[[Status], bytes], content_type: str):
-        self._lighthouse, self._render, self._content_type = lighthouse, render, content_type
+    def __init__(self, render: Callable[[], bytes], content_type: str) -> None:
+        self._render, self._content_type = render, content_type
         self._lock = asyncio.Lock()
         self._until = 0.0
         self._plain = self._zipped = b""
@@ -82,7 +89,7 @@ class _Shared:
     def _refresh(self) -> None:
         worked = time.thread_time()
         try:
-            self._plain = self._render(admin.fetch_status(self._lighthouse, LIGHTHOUSE_TIMEOUT_S))
+            self._plain = self._render()
             self._zipped, self._error = gzip.compress(self._plain, 1), None
         except (OSError, ConfigError) as error:
             self._error = str(error)
@@ -106,6 +113,7 @@ class App:
         """`names` are the hosts that it answers to. `private` if it listens on loopback."""
         self._lighthouse, self._private, self._secret = lighthouse, private, secret
         self._names = {name.lower().rstrip(".") for name in names}
+        self._pages: set[web.WebSocketResponse] = set()
 
     async def serve(self, listener: socket.socket, stop: asyncio.Event) -> None:
         @web.middleware
@@ -119,19 +127,49 @@ class App:
         app.on_response_prepare.append(_add_headers)
         for path in _FILES:
             app.router.add_get(path, _file)
-        status = _Shared(self._lighthouse, msgspec.json.encode, "application/json")
+        status = _Shared(self._status_json, "application/json")
         app.router.add_get("/status.json", status.respond)
-        scrape = _Shared(self._lighthouse, metrics.render, metrics.CONTENT_TYPE)
+        scrape = _Shared(self._metrics, metrics.CONTENT_TYPE)
         app.router.add_get("/metrics", scrape.respond)
         app.router.add_get("/kill", self._kill_needs)
         app.router.add_post("/kill", self._kill)
+        app.router.add_post("/drain", self._drain)
+        app.router.add_get("/farewell", self._await_farewell)
         runner = web.AppRunner(app, access_log=None, logger=_http_logger, shutdown_timeout=0.1)
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
             await stop.wait()
+            if self._pages:
+                await self._say_farewell()
         finally:
             await runner.cleanup()
+
+    def _status_json(self, timeout_s: float = LIGHTHOUSE_TIMEOUT_S) -> bytes:
+        return msgspec.json.encode(admin.fetch_status(self._lighthouse, timeout_s, curves=True))
+
+    def _metrics(self) -> bytes:
+        return metrics.render(admin.fetch_status(self._lighthouse, LIGHTHOUSE_TIMEOUT_S))
+
+    async def _await_farewell(self, request: web.Request) -> web.WebSocketResponse:
+        """A launcher exits too soon after its job's end for a page that polls to see that end."""
+        _require_own_page(request)
+        page = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES)
+        await page.prepare(request)
+        self._pages.add(page)
+        try:
+            await page.receive()
+        finally:
+            self._pages.discard(page)
+        return page
+
+    async def _say_farewell(self) -> None:
+        with contextlib.suppress(OSError, ConfigError):  # which includes a timeout
+            last = (await _in_thread(lambda: self._status_json(FAREWELL_S))).decode()
+            async with asyncio.timeout(FAREWELL_S):
+                sends = (page.send_str(last) for page in self._pages)
+                await asyncio.gather(*sends, return_exceptions=True)
+                await asyncio.gather(*(p.close() for p in self._pages), return_exceptions=True)
 
     def _check_host(self, request: web.Request) -> None:
         """Another site can point its own name at this address, and would then count as us."""
@@ -151,35 +189,59 @@ class App:
         return web.json_response({"needs_secret": self._secret is not None})
 
     async def _kill(self, request: web.Request) -> web.Response:
-        origin = request.headers.get("Origin")
-        if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin" or (
-            origin is not None and origin.partition("://")[2] != request.host
-        ):
-            raise web.HTTPForbidden(text="another site may not kill replicas")
+        order = await self._authorised(request, "kill")
+        name, reply = order.replica_id, await self._pass_on(admin.kill_replica, order)
+        order.process, until = reply.process, time.monotonic() + DYING_S
+        while not reply.ended and time.monotonic() < until:
+            await asyncio.sleep(0.1)
+            try:
+                reply = await self._pass_on(admin.kill_replica, order)
+            except web.HTTPException:  # the order stands, though the lighthouse has gone
+                break
+        if reply.ended:
+            return web.json_response({"killed": name, "ended": True})
+        return web.json_response({"killing": name, "ended": False}, status=202)
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        order = await self._authorised(request, "drain")
+        await self._pass_on(admin.drain_replica, order)
+        return web.json_response({"draining": order.replica_id})
+
+    async def _authorised(self, request: web.Request, verb: str) -> _Order:
+        _require_own_page(request)
         if request.content_type != "application/json":  # which no form can send
             raise web.HTTPUnsupportedMediaType(text="send application/json")
         try:
-            order = msgspec.json.decode(await request.read(), type=_KillRequest)
+            order = msgspec.json.decode(await request.read(), type=_Order)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f'send {{"replica_id": …}}: {error}') from None
         if self._secret is None:
             if not request.remote or not _net.is_loopback(request.remote):
                 raise web.HTTPForbidden(
-                    text="without FTRT_SECRET, replicas can be killed only from loopback"
+                    text=f"without FTRT_SECRET, replicas can be {verb}ed only from loopback"
                 )
         elif not hmac.compare_digest(
             order.secret.strip().encode(), self._secret.encode(errors="surrogateescape")
         ):
             raise web.HTTPForbidden(text="that is not this job's FTRT_SECRET")
+        return order
+
+    async def _pass_on(self, send: Callable[..., PassedOn], order: _Order) -> PassedOn:
+        arguments = self._lighthouse, order.replica_id, LIGHTHOUSE_TIMEOUT_S, order.process
         try:
-            await _in_thread(
-                lambda: admin.kill_replica(self._lighthouse, order.replica_id, LIGHTHOUSE_TIMEOUT_S)
-            )
+            return await _in_thread(lambda: send(*arguments))
         except Refused as error:
             raise web.HTTPConflict(text=str(error)) from None
         except (OSError, ConfigError) as error:
             raise web.HTTPServiceUnavailable(text=str(error)) from None
-        return web.json_response({"killed": order.replica_id})
+
+
+def _require_own_page(request: web.Request) -> None:
+    origin = request.headers.get("Origin")
+    if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin" or (
+        origin is not None and origin.partition("://")[2] != request.host
+    ):
+        raise web.HTTPForbidden(text="another site may not use this")
 
 
 @functools.cache
