@@ -274,8 +274,14 @@ class Checkpointer(Participant):
 
     def _stands_in(self, place: int) -> bool:
         """The usual writer may train well and yet be unable to write, as on a bad mount."""
-        step = self._rank.version.step
-        return place < _WATCHERS and self._in_rank_0(lambda: self._overdue.calls_on(place, step))
+        if place >= _WATCHERS:
+            return False
+        called = self._overdue.calls_on(place, self._rank.version.step)
+        topic, timeout_s = f"stand-in/{self._rank.turn}", self._runtime.settings.timeout_s
+        try:
+            return any(self._ranks.gather(called, topic, timeout_s))
+        except TimeoutError:  # a rank that gave up on the verdict has not committed, and never asks
+            return False
 
     def _holder(self) -> Holder:
         step = self._rank.version.step if self._rank.roster else None

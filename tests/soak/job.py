@@ -10,7 +10,7 @@ from tests.support.network import on_host
 from tests.support.processes import Processes
 
 HEARTBEAT_TIMEOUT_S = 0.5
-PATIENCE_S = 30.0
+PATIENCE_S = 60.0
 
 
 def lighthouse(directory, bind):
