@@ -4,19 +4,18 @@ A back end supplies an `Engine`. A `Generation` gives it timeouts, cancellation,
 an operation is reported as failed only once it can no longer write.
 """
 
-import contextlib
 import functools
 import itertools
 import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 
+from ftrt._on_error import OnError
 from ftrt._torch import c10d
 from ftrt.comm import streams
 from ftrt.comm._threads import spawn
@@ -153,7 +152,7 @@ class Generation:
         self._stopped = threading.Event()  # nothing can write any more
 
     def connect(self, timeout_seconds: float) -> None:
-        with self._aborting_if_interrupted():
+        with OnError(self._interrupted):
             spawn("group", self._keep, self._stop_at_exit)
             if not self._decided.wait(timeout_seconds):
                 waiting_for = self._engine.waiting_for()
@@ -166,7 +165,7 @@ class Generation:
         failure, operation = None, None
         if not self._decided.is_set():
             raise RuntimeError(f"{name} was called while the group is being configured")
-        with self._aborting_if_interrupted(), self._launching:
+        with OnError(self._interrupted), self._launching:
             with self._lock:
                 if healthy := self.error is None:
                     self._flights[flight] = None
@@ -189,7 +188,7 @@ class Generation:
         A rank adds its token only once it has seen that, so the sum is right only if all have. What
         an aborted kernel leaves behind, an earlier sum included, is not this one.
         """
-        with self._aborting_if_interrupted():
+        with OnError(self._interrupted):
             for flight in self._flights.copy():
                 self._await(flight)
         if size > 1:
@@ -249,20 +248,15 @@ class Generation:
         self.retire("the interpreter is exiting")
         return _DIALLING_GRACE_SECONDS if self._connecting else None
 
-    @contextlib.contextmanager
-    def _aborting_if_interrupted(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as interrupt:
-            self.abort(Aborted(f"interrupted by {type(interrupt).__name__}"))
-            raise
+    def _interrupted(self, interrupt: BaseException) -> None:
+        self.abort(Aborted(f"interrupted by {type(interrupt).__name__}"))
 
     def _await(self, flight: _Flight) -> None:
         while not flight.succeeded and self.error is None:
             self._advance(flight, TICK_SECONDS)
 
     def _finish(self, flight: _Flight, value: Any) -> Any:
-        with self._aborting_if_interrupted():
+        with OnError(self._interrupted):
             self._await(flight)
             if (operation := flight.undelivered) is not None:
                 with streams.back_on(operation.callers_streams or []):

@@ -40,7 +40,6 @@ from ftrt.train.core.settings import (
 )
 from ftrt.train.core.sigterm import sigterm
 from ftrt.train.core.watchdog import Watchdog
-from ftrt.train.pitfalls import pitfalls_of
 from ftrt.train.step import StepError
 
 T = TypeVar("T")
@@ -208,7 +207,7 @@ class Manager:
         if (attempt := runtime.joined()) is None:
             raise RuntimeError(NO_STEP)
         if attempt.committed is not None and runtime.gradients is not None:
-            pitfalls_of(runtime).warn(
+            runtime.warn_once(
                 "wait_quorum() began no step, so num_participants() and the like still describe "
                 "the last one: call start_quorum() or the optimizer's zero_grad() first"
             )

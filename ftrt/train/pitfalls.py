@@ -3,13 +3,9 @@
 Each is right in some scripts, so none can be refused.
 """
 
-import logging
-
 import torch
 
 from ftrt.train.core.interface import Attempt, Event, Participant, Runtime
-
-logger = logging.getLogger("ftrt")
 
 Optimizer = torch.optim.Optimizer
 
@@ -20,9 +16,10 @@ def pitfalls_of(runtime: Runtime) -> "Pitfalls":
 
 
 class Pitfalls(Participant):
+    checked = (Event.ALLREDUCE,)
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._said: set[str] = set()
         self._exchanged_in: Attempt | None = None
         """The script ran an allreduce of its own in it, which may have been of any gradient."""
         self._checked: dict[int, object] = {}
@@ -33,8 +30,7 @@ class Pitfalls(Participant):
         runtime.add(self)
 
     def check(self, event: Event) -> None:
-        if event is Event.ALLREDUCE:
-            self._exchanged_in = self._runtime.attempt
+        self._exchanged_in = self._runtime.attempt
 
     def voted(self, optim: Optimizer, committed: bool) -> None:
         if (attempt := self._runtime.attempt) is None or not hasattr(optim, "param_groups"):
@@ -49,7 +45,7 @@ class Pitfalls(Participant):
     def at_boundary(self) -> None:
         dropped, self._rates_at_drop = self._rates_at_drop, []
         if any(_rates(optim) != rates for optim, rates in dropped):
-            self.warn(
+            self._runtime.warn_once(
                 "the learning rate changed after a step that was dropped, so the schedule may run "
                 "ahead of the steps: give the scheduler to ftrt.Optimizer, or step it only if "
                 "optimizer.step() returned True"
@@ -67,7 +63,7 @@ class Pitfalls(Participant):
         trained = (p for group in optim.param_groups for p in group["params"] if p.grad is not None)
         outside = [list(parameter.shape) for parameter in trained if id(parameter) not in wrapped]
         if outside and self._exchanged_in is not attempt:
-            self.warn(
+            self._runtime.warn_once(
                 f"the optimizer trains parameters outside the wrapped model, of shapes "
                 f"{outside[:5]}. Their gradients are not averaged, so the replicas drift apart: "
                 "make them part of that model, or wrap their module too"
@@ -79,18 +75,13 @@ class Pitfalls(Participant):
             if len(commits) == 3:
                 first, second, third = (stepped for _, stepped in commits)
                 if first.isdisjoint(second) and second.isdisjoint(third) and first == third:
-                    self.warn(
+                    self._runtime.warn_once(
                         "two optimizers take turns, and each turn is a step of its own. A joiner "
                         "or a resumed job can begin at either, so choose the turn by "
                         "manager.current_step(), or step both after one backward pass"
                     )
             commits[:] = [*commits[-2:], (attempt, set())]
         commits[-1][1].add(id(optim))
-
-    def warn(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            logger.warning("%s: %s", self._runtime.name, text)
 
 
 def _rates(optim: Optimizer) -> list[float]:

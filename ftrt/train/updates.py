@@ -1,6 +1,5 @@
 """Tells the step machine what an optimizer's `zero_grad()` and `step()` mean in this loop."""
 
-import logging
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -11,8 +10,6 @@ from ftrt._torch.autograd import version
 from ftrt.ckpt import tree
 from ftrt.train.core.interface import Attempt, Event, Participant, Runtime
 
-logger = logging.getLogger("ftrt")
-
 
 class Updates(Participant):
     def __init__(self, runtime: Runtime, optim: torch.optim.Optimizer) -> None:
@@ -20,7 +17,6 @@ class Updates(Participant):
         self._stepped_on: Attempt | None = None
         self._spent: list[tuple[weakref.ref[Tensor], int]] = []
         """The gradients, and their versions, as they were after the last step or zeroing."""
-        self._warned = False
         self._others = [other for other in runtime.participants if isinstance(other, Updates)]
         runtime.add(self)
         for other in self._others:
@@ -35,11 +31,9 @@ class Updates(Participant):
         # With no wrapper to say so, throwing new gradients away is how a skipped step shows.
         bare, attempt = runtime.gradients is None, runtime.open_attempt
         skips = bare and self._has_unspent_gradients()
-        with runtime.requesting(self, skips):
-            start_quorum()
-        if bare and attempt and attempt.committed and not (skips or self._warned):
-            self._warned = True  # it looks just like a skip that the replicas agreed on
-            logger.warning(
+        runtime.request_as(self, skips, start_quorum)
+        if bare and attempt and attempt.committed and not skips:
+            runtime.warn_once(  # it looks just like a skip that the replicas agreed on
                 "a step was counted although it trained nothing, because zero_grad() came again "
                 "after an allreduce. Unless that step was skipped on purpose, call zero_grad() "
                 "only once in a step"

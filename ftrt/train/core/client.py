@@ -1,11 +1,10 @@
 """This rank's side of the protocol: it asks, waits, votes, and keeps the process group current."""
 
-import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
 from ftrt.ckpt import CheckpointTransport
@@ -105,16 +104,11 @@ class Client:
             rank.fail(Fault.of(kind, cause), waited_s)
         self._interrupt()
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        """Around a committed step's update: if it breaks off, the state is not that version."""
-        try:
-            yield
-        except BaseException:
-            with self.link as rank:
-                rank.overwriting()
-                rank.group_replaced()
-            raise
+    def update_broke_off(self, error: BaseException) -> None:
+        """The step has committed, but the state is not that version."""
+        with self.link as rank:
+            rank.overwriting()
+            rank.group_replaced()
 
     def guarded(self, wait: Callable[[], object]) -> Exception | None:
         """Wait for the other replicas, up to the timeout. An error fails the turn."""

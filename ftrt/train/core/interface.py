@@ -1,7 +1,7 @@
 """All that the wrappers know of the step: they send events to a `Runtime`, and take part in it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from enum import IntEnum, auto
 from typing import NoReturn
@@ -64,6 +64,8 @@ class Participant:
     stage = Stage.UPDATE
     trains_apart = False
     """Its replicas' parameters are meant to differ, so only its own `audited` counts."""
+    checked: Collection[Event] = frozenset(Event)
+    """The events that `check` is called for."""
 
     def check(self, event: Event) -> None:
         """Before the event takes effect. Raise if the result would be wrong."""
@@ -211,8 +213,11 @@ class Runtime(ABC):
         """Ask about the quorum: the attempt, once its round is over."""
 
     @abstractmethod
-    def requesting(self, caller: object, repeats: bool) -> AbstractContextManager[None]:
-        """Marks a `start_quorum()` as `caller`'s. `repeats` says that it ends an iteration."""
+    def request_as(self, caller: object, repeats: bool, start_quorum: Callable[[], None]) -> None:
+        """Make the request as `caller`'s. `repeats` says that it ends an iteration."""
+
+    @abstractmethod
+    def warn_once(self, text: str) -> None: ...
 
     @abstractmethod
     def interlude(

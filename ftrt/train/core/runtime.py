@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ftrt import _marks
+from ftrt._on_error import OnError
 from ftrt.comm import ProcessGroup
 from ftrt.comm.work import Work
 from ftrt.coord.messages import Claim, Compute, Receive, RemarkKind, Task
@@ -69,8 +70,9 @@ class StepRuntime(Runtime):
         self._audit_every, self._extra_audit_step = audit_every, 0
         self._state = machine.State()
         self._unstarted: list[Participant] = []
-        self._checks: list[Callable[[Event], None]] = []
+        self._checks: dict[Event, list[Callable[[Event], None]]] = {}
         """Only those that do something, since each of a step's events runs them all."""
+        self._warnings: set[str] = set()
         self._thread = threading.get_ident()
 
         self._request: Request | None = None
@@ -106,8 +108,8 @@ class StepRuntime(Runtime):
     def add(self, participant: Participant) -> None:
         self.participants = sorted([*self.participants, participant], key=lambda p: p.stage)
         self._unstarted = sorted([*self._unstarted, participant], key=lambda p: p.stage)
-        checking = (p for p in self.participants if type(p).check is not Participant.check)
-        self._checks = [p.check for p in checking]
+        checking = [p for p in self.participants if type(p).check is not Participant.check]
+        self._checks = {e: [p.check for p in checking if e in p.checked] for e in Event}
         if isinstance(participant, Gradients):
             self.gradients = participant
 
@@ -179,15 +181,19 @@ class StepRuntime(Runtime):
                 raise attempt.fatal
         return attempt
 
-    @contextlib.contextmanager
-    def requesting(self, caller: object, repeats: bool) -> Iterator[None]:
+    def request_as(self, caller: object, repeats: bool, start_quorum: Callable[[], None]) -> None:
         if repeats:
             self._callers.add(caller)
         self._caller = caller
         try:
-            yield
+            start_quorum()
         finally:
             self._caller = None
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            logger.warning("%s: %s", self.name, text)
 
     def interlude(
         self,
@@ -243,7 +249,7 @@ class StepRuntime(Runtime):
         return fingerprint(tensors) if tensors else None
 
     def updating(self) -> contextlib.AbstractContextManager[None]:
-        return self.client.updating()
+        return OnError(self.client.update_broke_off)
 
     def give_up(self, error: Exception) -> NoReturn:
         self.client.give_up(error)
@@ -342,7 +348,7 @@ class StepRuntime(Runtime):
 
     def close(self) -> None:
         self._move(Event.SHUTDOWN)
-        self._checks = []
+        self._checks = {}
         participants, self.participants, self._unstarted = self.participants, [], []
         with contextlib.ExitStack() as stack:  # so that all close, even if one raises
             stack.callback(self.drainer.close)
@@ -352,7 +358,7 @@ class StepRuntime(Runtime):
     # The machine.
 
     def _check(self, event: Event) -> None:
-        for check in self._checks:
+        for check in self._checks.get(event, ()):
             check(event)
 
     def _move(self, event: Event) -> None:
@@ -360,8 +366,8 @@ class StepRuntime(Runtime):
 
     def _advance(self, event: Event) -> tuple[Effect, ...]:
         # Errors are reported from any thread, so the machine hears of them here.
-        attempt = self.open_attempt
-        if attempt is not None and attempt.reports > self._reports_fed:
+        attempt = self.attempt
+        if attempt and attempt.reports > self._reports_fed and attempt.committed is None:
             self._reports_fed = attempt.reports
             self._move(Event.REPORT)
         before = self._state

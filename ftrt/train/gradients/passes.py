@@ -1,6 +1,5 @@
 """Follows each backward pass through all the wrapped models of one manager."""
 
-import logging
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -15,8 +14,6 @@ from ftrt.train.core.interface import Attempt, Batch, Event, Gradients, Runtime
 if TYPE_CHECKING:
     from ftrt.train.gradients.reducer import Reducer
 
-logger = logging.getLogger("ftrt")
-
 _AFTER_BACKWARD = {
     *(Event.REQUEST, Event.REPEAT, Event.FORWARD, Event.SHARE, Event.MOVE_ON),
     *(Event.UPDATE, Event.SECOND_UPDATE, Event.VOTE, Event.INTERLUDE),
@@ -29,6 +26,8 @@ def passes_of(runtime: Runtime) -> "Passes":
 
 class Passes(Gradients):
     """Nothing may raise out of a backward pass, since other ranks wait in its collectives."""
+
+    checked = _AFTER_BACKWARD
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -46,7 +45,6 @@ class Passes(Gradients):
         """A parameter, and its version when that attempt's gradients were reduced."""
         self._partial: tuple[weakref.ref[Tensor], int] | None = None
         """A gradient, and its version, after a batch that is not the share's last."""
-        self._warned: set[str] = set()
 
     def add(self, reducer: "Reducer", place: tuple[int, int], options: dict[str, object]) -> None:
         """`options` are those that the model's collectives depend on."""
@@ -157,7 +155,7 @@ class Passes(Gradients):
         partial, self._partial = self._partial, None
         gradient = partial[0]() if partial and batch else None
         if partial and gradient is not None and autograd.version(gradient) != partial[1]:
-            self._warn(
+            self.runtime.warn_once(
                 "the gradients were changed inside `for batch in share`, where they hold only some "
                 "batches, so the result can depend on the number of replicas: clip after that loop"
             )
@@ -200,7 +198,7 @@ class Passes(Gradients):
     # What the runtime calls.
 
     def check(self, event: Event) -> None:
-        if event not in _AFTER_BACKWARD or autograd.in_backward():
+        if autograd.in_backward():
             return
         self._settle()
         attempt = self.runtime.open_attempt
@@ -212,15 +210,10 @@ class Passes(Gradients):
             # An attempt that ends with no vote, as after an overflow, should change no weights.
             reduced_in, parameter, version = self._witness
             if reduced_in is attempt and autograd.version(parameter) != version:
-                self._warn(
+                self.runtime.warn_once(
                     "the weights changed without a vote, so a failed step would be applied too: "
                     "step through ftrt.Optimizer, or only if manager.should_commit()"
                 )
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            logger.warning(text)
 
     def at_boundary(self) -> None:
         for reducer in self.reducers:
