@@ -64,7 +64,7 @@ class EventStatus(msgspec.Struct):
     warning: bool
 
 
-class Loss(msgspec.Struct, eq=False):
+class Setback(msgspec.Struct, eq=False):
     """Something that cost the job time."""
 
     time: float
@@ -119,7 +119,7 @@ class Status(msgspec.Struct):
     """What `share.record` was given in the step that led to `means_step`."""
     means_step: int | None = None
     checkpoint: CheckpointStatus | None = None
-    losses: list[Loss] = []
+    setbacks: list[Setback] = []
     cost_by_cause: dict[str, float] = {}
     """Lost and short-handed time."""
     fault_cost_s: float = 0.0

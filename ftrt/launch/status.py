@@ -5,11 +5,11 @@ import time
 
 import msgspec
 
-from ftrt.coord.status import Loss, ReplicaStatus, Status
+from ftrt.coord.status import ReplicaStatus, Setback, Status
 from ftrt.launch import access, console, options, sightings
 
 _EVENTS_SHOWN = 10
-_LOSSES_SHOWN = 5
+_SETBACKS_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +42,9 @@ def _lines(address: str, status: Status) -> list[str]:
     if known := status.replicas + status.gone:
         head = ("REPLICA", "STATE", "STEP", "HEARD", "BATCH", "QUOTA", "WAITS", "JOB", "NOTE")
         lines += _table([head, *map(_replica_row, known)])
-    if status.losses:
-        head_of_losses = ("WHEN", "CAUSE", "STEP", "COST", "WHAT")
-        lines += _table([head_of_losses, *map(_loss_row, status.losses[-_LOSSES_SHOWN:])])
+    if status.setbacks:
+        head_of_setbacks = ("WHEN", "CAUSE", "STEP", "COST", "WHAT")
+        lines += _table([head_of_setbacks, *map(_setback_row, status.setbacks[-_SETBACKS_SHOWN:])])
     if status.events:
         lines.append("")
     for event in status.events[-_EVENTS_SHOWN:]:
@@ -69,7 +69,7 @@ def _progress(status: Status) -> list[str]:
             f"{status.time - saved.time:.0f} s ago" if saved.time else "which the job resumed from"
         )
         lines.append(f"Last checkpoint: step {saved.step}, {age}")
-    if status.fault_cost_s or status.losses:
+    if status.fault_cost_s or status.setbacks:
         costs = sorted(status.cost_by_cause.items(), key=lambda pair: -pair[1])
         causes = ", ".join(f"{cause} {s:.1f} s" for cause, s in costs if cause != "pause")
         lines.append(
@@ -90,9 +90,9 @@ def _replica_row(row: ReplicaStatus) -> tuple[str, ...]:
     )
 
 
-def _loss_row(loss: Loss) -> tuple[str, ...]:
-    cost = f"{loss.lost_s + loss.short_handed_s:.1f} s{' so far' if loss.ongoing else ''}"
-    return _clock(loss.time), loss.cause, str(loss.step), cost, loss.text
+def _setback_row(setback: Setback) -> tuple[str, ...]:
+    cost = f"{setback.lost_s + setback.short_handed_s:.1f} s{' so far' if setback.ongoing else ''}"
+    return _clock(setback.time), setback.cause, str(setback.step), cost, setback.text
 
 
 def _table(rows: list[tuple[str, ...]]) -> list[str]:

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 
 from ftrt.coord.machines.job import Job
 from ftrt.coord.machines.members import Member, listed
+from ftrt.coord.monitor.ledger import Ledger
 from ftrt.coord.monitor.pace import RATE_WINDOW_S
 
-LONG_WAIT_S = 1.0
-LONG_WAIT_STEPS = 0.25
-"""A wait is long once it is over both."""
 SLOW_SHARE = 0.3
 SLOW_STEP_S = 0.05
 """A replica is slow if the others wait for that much more of their time, and of each step."""
@@ -57,13 +55,15 @@ class Holdups:
         """The waits of a fault or a heal say nothing about who is slow."""
         self._waits = {}
 
-    def sample(self, now: float, usual_s: float) -> None:
-        usual_s = usual_s if usual_s < math.inf else 0.0
-        self.present = self._find_present(now, max(LONG_WAIT_S, LONG_WAIT_STEPS * usual_s))
+    def sample(self, now: float, ledger: Ledger) -> None:
+        if ledger.is_overdue(now) or self._job.healing:
+            self.forget()
+        usual_s = ledger.pace.usual_s if ledger.pace.usual_s < math.inf else 0.0
+        self.present = self._find_present(now, ledger)
         self._watch(max(RATE_WINDOW_S / 2, 3 * usual_s))
         self.chronic = self._find_chronic(usual_s)
 
-    def _find_present(self, now: float, long_s: float) -> Holdup | None:
+    def _find_present(self, now: float, ledger: Ledger) -> Holdup | None:
         job = self._job
         members = (job.incumbents | job.awaited) - job.absent
         since = now - job.settings.heartbeat_timeout_s / 2
@@ -74,11 +74,14 @@ class Holdups:
         asking = members & job.asking
         blocked = [member for member in members - asking if member.heartbeat.blocked_s]
         late = frozenset(members.difference(asking, blocked))
-        if job.healing or job.aside or not late:
+        few_are_early = 2 * len(late) > len(members) and not ledger.is_overdue(now)
+        if job.healing or job.aside or not late or few_are_early:
             return None
         round_s = max((now - member.asked_at for member in asking), default=0.0)
         collective_s = max((member.heartbeat.blocked_s for member in blocked), default=0.0)
-        if (seconds := max(round_s, collective_s)) <= long_s:
+        # A heartbeat may still speak of the step before.
+        seconds = min(max(round_s, collective_s), ledger.since_commit_s(now))
+        if seconds <= ledger.pace.long_wait_s:
             return None
         if collective_s > round_s:
             reason = f"{listed(late)} to reach a collective of step {job.step}"

@@ -1,7 +1,7 @@
-"""Where a job's time goes: into committed steps, or into losses, each with its cause.
+"""Where a job's time goes: into committed steps, or into setbacks, each with its cause.
 
 A step lasts from the commit before it to its own. If a fault fell into it, or it took far too long,
-what it took beyond a usual step is lost. No loss is ever taken back.
+what it took beyond a usual step is lost, and stays so.
 """
 
 import math
@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from ftrt.coord.machines.job import Event
 from ftrt.coord.messages import Roster
 from ftrt.coord.monitor.pace import RATE_WINDOW_S, Pace
-from ftrt.coord.status import Loss
+from ftrt.coord.status import Setback
 
-KEPT_LOSSES = 200
+KEPT_SETBACKS = 200
 NOTICEABLE_S = 0.05
 SPARE_S = 1.0
 """A step is overdue after twice the usual time, and this."""
@@ -35,7 +35,7 @@ class _Step:
     began: float
     tried: float
     """When its latest attempt began. The time before that is lost."""
-    loss: Loss | None = None
+    setback: Setback | None = None
     disturbed: bool = False
     rounds: int = 0
     dropped: int = 0
@@ -48,21 +48,22 @@ class Ledger:
         self.pace = Pace()
         self.committed_s = self.short_handed_s = self.undone_s = 0.0
         self.dropped_steps = self.mended_steps = self.undone_steps = 0
-        self.missing: list[tuple[str, Loss]] = []
+        self.missing: list[tuple[str, Setback]] = []
         """The replicas that the quorum is short of, and why."""
         self._epoch_s = epoch_s
         self._lost_s = 0.0
         self._costs: dict[str, float] = {}
-        self._losses: list[Loss] = []
+        self._setbacks: list[Setback] = []
         self._open: _Step | None = None
-        self._last_loss: Loss | None = None
+        self._last_setback: Setback | None = None
         """The step before this one may have committed just after the fault."""
         self._retries: deque[tuple[float, str]] = deque(maxlen=1024)
         self._quorum = self._attempt = self._step = 0
         self._standing = 0
         """How many steps `committed_s` went into."""
         self._roster: Roster | None = None
-        self._departures: dict[str, Loss | None] = {}
+        self._names: frozenset[str] = frozenset()
+        self._departures: dict[str, Setback | None] = {}
         """Members of that roster who have gone: None for those that are not missed."""
 
     # What happens.
@@ -92,27 +93,29 @@ class Ledger:
 
     def regroup(self, roster: Roster, absentees: int, now: float) -> None:
         """After `notice`. `absentees` were expected for a job's first quorum, and have not come."""
-        last, self._roster = self._roster, roster
+        last, self._roster, self._names = self._roster, roster, frozenset(roster.names)
         departures, self._departures = self._departures, {}
         if last is None:
             if absentees > 0:
                 text = f"the job began without {absentees} of its replicas"
-                self.missing = [("", self._list(self._loss("late", text, "", now)))] * absentees
+                self.missing = [("", self._list(self._setback("late", text, "", now)))] * absentees
             return
         before, after = set(last.keys), set(roster.keys)
         for key, name in zip(last.keys, last.names, strict=True):
             if key not in after:
-                loss = departures[name] if name in departures else self._reason_to_miss(name, now)
-                self.missing += [(name, loss)] if loss else []
+                setback = (
+                    departures[name] if name in departures else self._reason_to_miss(name, now)
+                )
+                self.missing += [(name, setback)] if setback else []
         newcomers = Counter(
             n for k, n in zip(roster.keys, roster.names, strict=True) if k not in before
         )
         still = []
-        for name, loss in self.missing:
+        for name, setback in self.missing:
             if newcomers[name]:
                 newcomers[name] -= 1
             else:
-                still.append((name, loss))
+                still.append((name, setback))
         self.missing = still[newcomers.total() :]  # a replacement may have another name
 
     def record(self, event: Event, cause: str) -> None:
@@ -125,22 +128,22 @@ class Ledger:
         )
         if cause not in _RANKS or no_fault:
             return
-        loss = self._loss(cause, event.text, event.replica, event.at)
+        setback = self._setback(cause, event.text, event.replica, event.at)
         if cause in _GRAVE:
-            self._list(loss)
+            self._list(setback)
         if cause in ("kill", "death", "retired", "drain", "leave"):
-            if self._roster is not None and event.replica in self._roster.names:
-                self._departures.setdefault(event.replica, loss if cause in _GRAVE else None)
+            if event.replica in self._names:
+                self._departures.setdefault(event.replica, setback if cause in _GRAVE else None)
         elif cause == "heal":  # a replica's return is part of what its absence cost
-            loss = next((why for name, why in self.missing if name == event.replica), loss)
+            setback = next((why for name, why in self.missing if name == event.replica), setback)
         if self._open is not None:
             self._open.disturbed = True
-            self._blame(self._open, loss)
+            self._blame(self._open, setback)
 
     def explain(self, cause: str, text: str, replica: str) -> None:
-        """Why the step is slow, in case it turns out to be overdue."""
+        """Why the step is slow, in case it turns out much longer than usual."""
         if (step := self._open) is not None:
-            self._blame(step, self._loss(cause, text, replica, step.began))
+            self._blame(step, self._setback(cause, text, replica, step.began))
 
     # What it has cost.
 
@@ -177,22 +180,22 @@ class Ledger:
     def costs(self, now: float) -> dict[str, float]:
         costs = dict(self._costs)
         if self._open is not None and (losing_s := self._losing_s(now)):
-            cause = self._loss_of(self._open).cause
+            cause = self._setback_of(self._open).cause
             costs[cause] = costs.get(cause, 0) + losing_s
         return costs
 
-    def losses(self, now: float) -> list[Loss]:
-        shown = {loss: replace(loss) for loss in self._losses}
-        for _, loss in self.missing:
-            if loss in shown:
-                shown[loss].ongoing = True
+    def setbacks(self, now: float) -> list[Setback]:
+        shown = {setback: replace(setback) for setback in self._setbacks}
+        for _, setback in self.missing:
+            if setback in shown:
+                shown[setback].ongoing = True
         if (step := self._open) is not None and (losing_s := self._losing_s(now)):
-            loss = self._loss_of(step)
-            if loss in shown or losing_s >= NOTICEABLE_S:
-                copy = shown.setdefault(loss, replace(loss))
+            setback = self._setback_of(step)
+            if setback in shown or losing_s >= NOTICEABLE_S:
+                copy = shown.setdefault(setback, replace(setback))
                 copy.ongoing = True
                 _add(copy, step, losing_s)
-        return sorted(shown.values(), key=lambda loss: loss.time)
+        return sorted(shown.values(), key=lambda setback: setback.time)
 
     # The rules.
 
@@ -200,13 +203,14 @@ class Ledger:
         if (step := self._open) is None:
             return 0.0
         excess_s = now - step.began - count * self.pace.usual_s
-        counts = step.disturbed or (count == 1 and self.is_overdue(now))
+        explained = step.setback is not None and excess_s > self.pace.long_wait_s
+        counts = step.disturbed or explained or (count == 1 and self.is_overdue(now))
         return max(step.tried - step.began, excess_s if counts else 0.0)
 
     def _round(self, step: _Step, regrouped: bool, retry: str, now: float) -> None:
-        if regrouped and not step.rounds and self._last_loss is not None:
+        if regrouped and not step.rounds and self._last_setback is not None:
             step.disturbed = True
-            self._blame(step, self._last_loss)
+            self._blame(step, self._last_setback)
         if step.rounds and not (step.mended and retry == "mend"):
             self._retries.append((now, retry))
         if step.rounds and retry == "mend":
@@ -223,27 +227,27 @@ class Ledger:
         useful_s = now - step.began - lost_s
         if not step.disturbed or step.tried > step.began or self.pace.usual_s == math.inf:
             self.pace.timed((now - step.tried) / count)
-        self.pace.commit(count, now - useful_s, now)
+        self.pace.commit(count, now - useful_s if lost_s > useful_s else step.tried, now)
         self.committed_s += useful_s
         self.mended_steps += step.mended
         self._standing += count
         if self.missing and self._roster is not None:
             part_s = useful_s / (len(self._roster.keys) + len(self.missing))
-            for _, loss in self.missing:
-                loss.short_handed_s += part_s
+            for _, setback in self.missing:
+                setback.short_handed_s += part_s
                 self.short_handed_s += part_s
-                self._charge(loss.cause, part_s)
-        self._open, self._last_loss = _Step(now, now), step.loss if step.disturbed else None
+                self._charge(setback.cause, part_s)
+        self._open, self._last_setback = _Step(now, now), step.setback if step.disturbed else None
 
     def _settle(self, step: _Step, now: float, count: int = 1) -> float:
         lost_s = self._losing_s(now, count)
         if lost_s or step.mended:
-            loss = self._loss_of(step)
-            _add(loss, step, lost_s)
+            setback = self._setback_of(step)
+            _add(setback, step, lost_s)
             self._lost_s += lost_s
-            self._charge(loss.cause, lost_s)
+            self._charge(setback.cause, lost_s)
             if lost_s >= NOTICEABLE_S or step.dropped or step.mended:
-                self._list(loss)
+                self._list(setback)
         return lost_s
 
     def _fall_back(self, step: int, now: float) -> None:
@@ -251,8 +255,8 @@ class Ledger:
         seen = min(steps, self._standing)
         undone_s = self.committed_s * (seen / self._standing) if seen else 0.0
         text = f"the job went back from step {self._step} to {step}"
-        loss = self._list(self._loss("fallback", text, "", now))
-        loss.lost_s, loss.undone_steps = undone_s, steps
+        setback = self._list(self._setback("fallback", text, "", now))
+        setback.lost_s, setback.undone_steps = undone_s, steps
         self._standing -= seen
         self.committed_s -= undone_s
         self._lost_s += undone_s
@@ -263,49 +267,51 @@ class Ledger:
     def _finish(self, last_step: int, now: float) -> None:
         self.notice(self._quorum, self._attempt, last_step, now)
         if (step := self._open) is not None and (step.dropped or self.is_overdue(now)):
-            if step.loss is not None and step.loss.cause == "leave":  # which is no fault now
-                step.loss = self._loss("pause", "the replicas took their time to end", "", now)
+            if step.setback is not None and step.setback.cause == "leave":  # which is no fault now
+                step.setback = self._setback(
+                    "pause", "the replicas took their time to end", "", now
+                )
             self._settle(step, now)
-        self._open = self._last_loss = self._roster = None
+        self._open = self._last_setback = self._roster = None
         self.missing, self._departures = [], {}
 
-    def _blame(self, step: _Step, loss: Loss) -> None:
-        if step.loss is None or _RANKS[loss.cause] < _RANKS[step.loss.cause]:
-            step.loss = loss
+    def _blame(self, step: _Step, setback: Setback) -> None:
+        if step.setback is None or _RANKS[setback.cause] < _RANKS[step.setback.cause]:
+            step.setback = setback
 
-    def _loss_of(self, step: _Step) -> Loss:
-        if step.loss is not None:
-            return step.loss
+    def _setback_of(self, step: _Step) -> Setback:
+        if step.setback is not None:
+            return step.setback
         if step.disturbed:
-            return self._loss("failure", "a step had to be tried again", "", step.began)
+            return self._setback("failure", "a step had to be tried again", "", step.began)
         text = "a step took far longer than usual, and no replica waited for another"
-        return self._loss("pause", text, "", step.began)
+        return self._setback("pause", text, "", step.began)
 
-    def _reason_to_miss(self, name: str, now: float) -> Loss:
+    def _reason_to_miss(self, name: str, now: float) -> Setback:
         """For a replica that lives, and is not in the new quorum."""
-        loss = self._open.loss if self._open else None
-        if loss is None or loss.cause not in _GRAVE:
-            loss = self._loss("late", f"{name} was left out of the quorum", name, now)
-        return self._list(loss)
+        setback = self._open.setback if self._open else None
+        if setback is None or setback.cause not in _GRAVE:
+            setback = self._setback("late", f"{name} was left out of the quorum", name, now)
+        return self._list(setback)
 
-    def _loss(self, cause: str, text: str, replica: str, at: float) -> Loss:
-        return Loss(round(self._epoch_s + at, 3), cause, text, replica, self._step)
+    def _setback(self, cause: str, text: str, replica: str, at: float) -> Setback:
+        return Setback(round(self._epoch_s + at, 3), cause, text, replica, self._step)
 
-    def _list(self, loss: Loss) -> Loss:
+    def _list(self, setback: Setback) -> Setback:
         """When the list is full, the cheapest of its older half goes."""
-        losses = self._losses
-        if loss not in losses:
-            losses.append(loss)
-        if len(losses) > KEPT_LOSSES:
-            older = losses[: KEPT_LOSSES // 2]
-            losses.remove(min(older, key=lambda old: old.lost_s + old.short_handed_s))
-        return loss
+        setbacks = self._setbacks
+        if setback not in setbacks:
+            setbacks.append(setback)
+        if len(setbacks) > KEPT_SETBACKS:
+            older = setbacks[: KEPT_SETBACKS // 2]
+            setbacks.remove(min(older, key=lambda old: old.lost_s + old.short_handed_s))
+        return setback
 
     def _charge(self, cause: str, seconds: float) -> None:
         self._costs[cause] = self._costs.get(cause, 0) + seconds
 
 
-def _add(loss: Loss, step: _Step, lost_s: float) -> None:
-    loss.lost_s += lost_s
-    loss.dropped_steps += step.dropped
-    loss.mended_steps += step.mended
+def _add(setback: Setback, step: _Step, lost_s: float) -> None:
+    setback.lost_s += lost_s
+    setback.dropped_steps += step.dropped
+    setback.mended_steps += step.mended

@@ -33,6 +33,7 @@ class Observer:
         self._finish: Event | None = None
         """The last job's, until another one connects."""
         self._roster: Roster | None = None
+        self._custom_quorum = 0
         self._ledger, self._custom_ledger = Ledger(epoch_s), Ledger(epoch_s)
         self._curves, self._holdups = Curves(), Holdups(job)
         self.orders = Orders(job.settings.heartbeat_timeout_s / 2)
@@ -57,9 +58,13 @@ class Observer:
             ledger.regroup(quorum.roster, 0 if job.inherited else expected - len(job.members), now)
 
     def notice_custom(self, now: float) -> None:
-        place = self._assembly.quorum_id, self._assembly.rounds, self._assembly.step
-        if self._custom_ledger.is_news(*place):
-            self._custom_ledger.notice(*place, now)
+        assembly, ledger = self._assembly, self._custom_ledger
+        if not ledger.is_news(assembly.quorum_id, assembly.rounds, assembly.step):
+            return
+        ledger.notice(assembly.quorum_id, assembly.rounds, assembly.step, now)
+        if assembly.quorum_id != self._custom_quorum:
+            self._custom_quorum, names = assembly.quorum_id, tuple(assembly.last)
+            ledger.regroup(Roster("", assembly.quorum_id, "", names, names), 0, now)
 
     def record(self, event: Event, custom: bool = False) -> Event:
         """Returns the event as operators should read it."""
@@ -74,7 +79,6 @@ class Observer:
             self._finish = event
         elif event.kind == "join" and self._finish is not None:
             self._finish = self._curves.latest = self._curves.checkpoint = None
-            self._ledger.pace.step_samples = 0
         if event.kind not in ("kill", "drain"):  # an order costs nothing until it takes effect
             (self._custom_ledger if custom else self._ledger).record(event, cause)
         self._counts[event.kind] += 1
@@ -86,9 +90,7 @@ class Observer:
     def sample(self, now: float) -> None:
         """Bring the timelines up to date. It takes time in proportion to the replicas."""
         ledger, holdups = self._ledger, self._holdups
-        if self._job.healing or ledger.is_overdue(now):
-            holdups.forget()
-        holdups.sample(now, ledger.pace.usual_s)
+        holdups.sample(now, ledger)
         self.tracks.sample(now)
         if (holdup := holdups.present) is not None:
             name = min(holdup.members, key=lambda member: member.order).name
@@ -134,7 +136,7 @@ class Observer:
         status.committed_s, status.lost_s = ledger.committed_s, ledger.lost_s(now)
         if ledger.pace.steps and (total_s := status.committed_s + status.lost_s):
             status.committed_share = status.committed_s / total_s
-        status.losses, costs = ledger.losses(now), ledger.costs(now)
+        status.setbacks, costs = ledger.setbacks(now), ledger.costs(now)
         status.cost_by_cause = costs
         status.fault_cost_s = sum((s for cause, s in costs.items() if cause != "pause"), 0.0)
         status.short_handed_s, status.undone_s = ledger.short_handed_s, ledger.undone_s
@@ -156,7 +158,7 @@ class Observer:
     def _hear(self, report: Report, now: float) -> None:
         if report.of == "step":
             self._curves.add_step(report, self._unix(now))
-            self._ledger.pace.step_samples = report.samples
+            self._ledger.pace.sized(report.samples)
         elif report.of == "checkpoint":
             self._curves.written(report.step, self._unix(now - report.age_s))
         else:

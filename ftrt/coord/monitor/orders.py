@@ -82,4 +82,5 @@ def note(order: Order, now: float) -> str:
     waited = f"{now - order.at:.0f} s ago"
     if order.verb == "drain":
         return f"asked to drain {waited}"
-    return f"told to die {waited}, but it has not ended"
+    known = ", as far as is known" if order.outcome == "silent" else ""
+    return f"told to die {waited}, but it has not ended{known}"

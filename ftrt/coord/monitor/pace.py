@@ -9,37 +9,53 @@ from ftrt.coord.monitor.curves import MAX_POINTS, thin
 
 RATE_WINDOW_S = 10.0
 POINT_EVERY_S = 0.5
+LONG_WAIT_S = 1.0
 _STEPS_TIMED = 9
 
 
 class Pace:
     def __init__(self) -> None:
         self.steps = 0
-        self.step_samples = 0
-        """The samples of a step, as last reported."""
         self.usual_s = math.inf
         """How long a step takes when nothing goes wrong."""
         self.points: list[tuple[float, int, float]] = []
         """Times, and the steps and samples committed by then."""
         self._samples = 0.0
-        self._since = 0.0
+        self._step_samples = 0
+        """As last reported in this job."""
+        self._since, self._steps_before = 0.0, 0
         self._durations: deque[float] = deque(maxlen=_STEPS_TIMED)
+
+    @property
+    def long_wait_s(self) -> float:
+        """Replicas are always a little apart, and more so in long steps."""
+        return max(LONG_WAIT_S, self.usual_s / 4) if self._durations else LONG_WAIT_S
 
     def start(self, now: float) -> None:
         """A job begins, whose steps need not be like those of the last."""
         self._durations.clear()
-        self._since, self.usual_s = now, math.inf
+        self._since, self._steps_before = now, self.steps
+        self.usual_s, self._step_samples = math.inf, 0
         self._mark(now)
 
     def timed(self, step_s: float) -> None:
         self._durations.append(step_s)
         self.usual_s = statistics.median_low(self._durations)
 
+    def sized(self, step_samples: int) -> None:
+        if not self._step_samples:  # the first report can come after the first commits
+            self.points = [
+                (at, steps, samples + max(steps - self._steps_before, 0) * step_samples)
+                for at, steps, samples in self.points
+            ]
+            self._samples += (self.steps - self._steps_before) * step_samples
+        self._step_samples = step_samples
+
     def commit(self, count: int, began: float, now: float) -> None:
         if began - self.points[-1][0] > POINT_EVERY_S:  # so that lost time shows as a gap
             self._mark(began)
         self.steps += count
-        self._samples += count * self.step_samples
+        self._samples += count * self._step_samples
         self._mark(now)
 
     def _mark(self, now: float) -> None:

@@ -9,8 +9,9 @@ from ftrt.coord.machines.job import Event, Job
 from ftrt.coord.machines.members import Member
 from ftrt.coord.messages import Claim, Compute, Train
 from ftrt.coord.monitor import orders
-from ftrt.coord.monitor.holdups import LONG_WAIT_S, Holdups
+from ftrt.coord.monitor.holdups import Holdups
 from ftrt.coord.monitor.orders import Orders, Replica, process_of
+from ftrt.coord.monitor.pace import LONG_WAIT_S
 from ftrt.coord.status import ReplicaStatus
 
 KEPT_GONE = 1024

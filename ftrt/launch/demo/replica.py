@@ -59,6 +59,7 @@ class Replica:
             losses = []
             for x, y in share:
                 losses.append(self._loss(model, x, y))
+                share.record(loss=losses[-1])
                 self._die_if_due(manager.current_step())
                 losses[-1].backward()
             nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

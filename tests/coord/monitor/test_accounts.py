@@ -10,7 +10,7 @@ from ftrt.coord.custom.assembly import Assembly
 from ftrt.coord.machines.job import Event
 from ftrt.coord.messages import MAX_MEANS, Report, Roster
 from ftrt.coord.monitor.curves import MAX_POINTS, Curves
-from ftrt.coord.monitor.ledger import KEPT_LOSSES, Ledger
+from ftrt.coord.monitor.ledger import KEPT_SETBACKS, Ledger
 from ftrt.coord.monitor.observer import Observer
 from tests.simulator import world
 from tests.simulator.schedule import run_schedule
@@ -42,10 +42,16 @@ class Books:
         self.now += after_s
         self.ledger.record(Event(self.now, kind, kind, name, True, self.step), kind)
 
-    def losses(self):
+    def setbacks(self):
         return [
-            (loss.cause, loss.lost_s, loss.short_handed_s, loss.dropped_steps, loss.mended_steps)
-            for loss in self.ledger.losses(self.now)
+            (
+                setback.cause,
+                setback.lost_s,
+                setback.short_handed_s,
+                setback.dropped_steps,
+                setback.mended_steps,
+            )
+            for setback in self.ledger.setbacks(self.now)
         ]
 
 
@@ -61,7 +67,7 @@ def test_a_death_is_charged_its_step_the_missing_work_and_the_heal():
     books.now += 0.5
     books.regroup("abce")  # its replacement has another name
     books.train(2)
-    assert books.losses() == [("death", 1.5, 4 * 2 / 4, 1, 0), ("heal", 0.5, 0, 0, 0)]
+    assert books.setbacks() == [("death", 1.5, 4 * 2 / 4, 1, 0), ("heal", 0.5, 0, 0, 0)]
     books.happens(1, "death", "a")
     books.regroup("bce", "mend")
     books.commit(1.75)
@@ -69,7 +75,7 @@ def test_a_death_is_charged_its_step_the_missing_work_and_the_heal():
     books.now += 3
     books.regroup("abce")
     books.train(1)
-    assert books.losses()[2:] == [("death", 0.75 + 3, 2 / 4, 0, 1)]
+    assert books.setbacks()[2:] == [("death", 0.75 + 3, 2 / 4, 0, 1)]
     ledger = books.ledger
     assert (ledger.committed_s, ledger.lost_s(books.now)) == (2 * 11, books.now - 2 * 11)
     assert (ledger.dropped_steps, ledger.mended_steps, ledger.missing) == (1, 1, [])
@@ -79,13 +85,14 @@ def test_a_hang_stays_lost_when_its_step_commits_and_so_do_steps_that_are_undone
     books = Books()
     ledger = books.ledger
     books.train(1, each_s=90)  # it compiles
+    ledger.pace.sized(7)
     books.train(4)
-    assert (ledger.lost_s(books.now + 4.9), ledger.rates(books.now + 4.9)[0]) == (0, 5 / 98)
+    assert (ledger.lost_s(books.now + 4.9), ledger.rates(books.now + 4.9)) == (0, (5 / 98, 35 / 98))
     assert (ledger.lost_s(books.now + 100), ledger.rates(books.now + 100)[0]) == (98, 0)
     ledger.explain("wait", "for b", "b")
     books.train(1, each_s=100)
     books.train(4)
-    assert books.losses() == [("wait", 98, 0, 0, 0)]
+    assert books.setbacks() == [("wait", 98, 0, 0, 0)]
     books.step -= 5
     books.regroup("abcd", "drop")
     assert (ledger.undone_steps, ledger.costs(books.now)["fallback"]) == (5, 108 / 2)
@@ -104,8 +111,8 @@ def test_a_long_run_keeps_a_bounded_record_of_all_of_it():
             books.train(1)
             means = ("time", books.now), (f"name {books.step}", math.nan)
             curves.add_step(Report("step", books.step, 1, means), books.now)
-    losses, shown = books.losses(), curves.shown()
-    assert len(losses) == KEPT_LOSSES and losses[0][:2] == ("death", 1000.5)
+    setbacks, shown = books.setbacks(), curves.shown()
+    assert len(setbacks) == KEPT_SETBACKS and setbacks[0][:2] == ("death", 1000.5)
     assert books.ledger.lost_s(books.now) == 1000 + 400 * 0.5
     assert len(shown) == MAX_MEANS
     for points in (shown["time"], books.ledger.pace.points):

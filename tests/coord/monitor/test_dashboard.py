@@ -5,16 +5,19 @@ import http.client
 import json
 import signal
 import socket
+import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ftrt.coord.messages import Die, Hello, Profile, ToReplica
 from ftrt.coord.monitor import dashboard
 from ftrt.coord.monitor.dashboard import Dashboard
-from ftrt.coord.net.admin import fetch_status
+from ftrt.coord.net.admin import fetch_status, kill_replica
+from ftrt.coord.net.dealer import Dealer, await_greeting
 from tests.coord.custom.test_manager_server import serve
 from tests.coord.serving import LONG, Tap, host_and_port
-from tests.support.jobs import Job
+from tests.support.jobs import Job, seconds
 from tests.support.waiting import in_threads, wait_until
 
 ODD_NAME = 'a"b\\c\n} 1\n<é>'
@@ -77,6 +80,41 @@ def test_a_frozen_replica_is_named_while_the_others_wait_in_a_collective(process
     job = Job(processes, tmp_path, heartbeat_timeout_ms=3000)
     job.start_all(2)[1].signal(signal.SIGSTOP)
     wait_until(lambda: fetch_status(job.address).waiting_for.startswith("r1, silent for"), 30)
+
+
+def hang_in_company(manager, model):
+    return signal.pause if model.contributors[-2:] == [(0, 1)] * 2 else None
+
+
+def test_a_replica_that_the_job_has_left_behind_is_lagging_and_missed(processes, tmp_path):
+    job = Job(processes, tmp_path, join_timeout_ms=100)
+    job.start(0, timeout=seconds(2))
+    wait_until(lambda: fetch_status(job.address).step)
+    job.start(1, script=hang_in_company)
+    status = wait_until(lambda: (s := fetch_status(job.address)).health == "short-handed" and s)
+    assert "1 of 2 replicas train, without r1" in status.summary
+    assert status.replicas[1].state == "lagging" and status.replicas[1].lagging_s > 2
+    assert status.cost_by_cause["late"] > 1.9 and status.dropped_steps == 1
+
+
+def test_a_kill_is_repeated_to_a_replica_that_missed_it(bench):
+    address = bench.lighthouse()
+
+    def connect(key, serial):
+        heard = []
+        dealer = Dealer(address, "", ToReplica, lambda: None, heard.append, lambda silent: None)
+        bench.callback(dealer.close)
+        await_greeting(dealer, 30, "the lighthouse", "")
+        dealer.send(Hello(Profile(key, "r"), serial=serial))
+        return lambda: dealer.poll(time.monotonic()) or heard
+
+    connect("first", 1)
+    wait_until(bench.states)
+    assert not kill_replica(address, "r").ended
+    successor, again = connect("second", 1), connect("first", 2)
+    assert wait_until(again) == [Die()]
+    wait_until(lambda: len(bench.states()) == 2)
+    assert successor() == [] and bench.status().event_counts["kill"] == 1
 
 
 def test_a_name_stays_one_label(bench):

@@ -75,8 +75,8 @@ def cell(page, name, head):
     return row(page, name).locator(f"[data-head={head}]")
 
 
-def losses(page, cause):
-    return page.locator("#losses li").filter(has=page.get_by_text(cause, exact=True))
+def setbacks(page, cause):
+    return page.locator("#setbacks li").filter(has=page.get_by_text(cause, exact=True))
 
 
 def chart(page, title):
@@ -137,7 +137,7 @@ def test_a_hung_or_slow_replica_is_named_and_its_cost_stays(
 
     job.trouble(1, "")
     expect(page.locator("#replicas .state")).to_have_text(["training"] * 2)
-    wait = losses(page, "wait").filter(has_text="waited for r1").last
+    wait = setbacks(page, "wait").filter(has_text="waited for r1").last
     expect(wait).not_to_contain_text("so far")
     assert number(wait.locator("b")) >= 1.9 and number(page.locator("#cost")) >= 1.9
     assert status_of(board)["lost_s"] >= metrics["ftrt_lost_seconds",] > 1.9
@@ -155,7 +155,9 @@ def test_the_headline_tells_of_dropped_steps_and_missing_replicas(page, watch, p
     children[2].kill()
     headline_is(page, "Short-handed", "2 of 3 replicas train, without r2")
     expect(page.locator("#verdict")).not_to_have_class(re.compile("training"))
-    expect(losses(page, "death")).to_contain_text(re.compile("r2 is gone.* short-handed.* so far"))
+    expect(setbacks(page, "death")).to_contain_text(
+        re.compile("r2 is gone.* short-handed.* so far")
+    )
     job.trouble(1, "fail")
     headline_is(page, "Dropping steps", "a flaky device")
     expect(page.locator("#cost-note")).to_contain_text("steps dropped")
@@ -198,19 +200,19 @@ def test_a_kill_needs_the_secret_and_is_recorded_as_an_act_with_its_cost(
     expect(page.locator("#events")).not_to_contain_text("connection closed")
 
     job.await_commit(job.start(1), [0, 1], times=2)
-    kill = losses(page, "kill")
+    kill = setbacks(page, "kill")
     expect(page.locator("#training")).to_have_text("2 of 2")
     expect(kill).to_have_text(re.compile(r"\d:\d\d.*killed by an operator.* s$"))
     for state in ("down", "training"):
         expect(row(page, "r1").locator(f".track .{state}").last).to_be_visible()
     expect(chart(page, "loss").locator(".marks .operator")).to_be_visible()
     status = status_of(board)
-    (loss,) = (loss for loss in status["losses"] if loss["cause"] == "kill")
+    (setback,) = (s for s in status["setbacks"] if s["cause"] == "kill")
     down_s = status["replicas"][1]["seconds"]["down"]
-    assert before < loss["time"] and down_s / 2 < loss["lost_s"] < status["time"] - before
-    assert number(kill.locator("b")) == pytest.approx(loss["lost_s"], abs=0.51)
+    assert before < setback["time"] and down_s / 2 < setback["lost_s"] < status["time"] - before
+    assert number(kill.locator("b")) == pytest.approx(setback["lost_s"], abs=0.51)
     assert "death" not in status["cost_by_cause"]
-    assert scrape(board)["ftrt_cost_seconds", "kill"] == pytest.approx(loss["lost_s"])
+    assert scrape(board)["ftrt_cost_seconds", "kill"] == pytest.approx(setback["lost_s"])
     assert re.search(r" kill +\d+ +[\d.]+ s +r1 is gone \(killed by an op", printed(job.address))
 
 
@@ -224,7 +226,7 @@ def test_a_frozen_replica_is_not_called_killed_until_it_has_ended(page, watch, p
     confirm(page, "Kill")
     expect(page.locator("#refusal")).to_contain_text("it has not ended")
     expect(row(page, "r1")).to_contain_text(re.compile("but it has not ended.*down"))
-    expect(losses(page, "kill")).to_contain_text("it has not ended")
+    expect(setbacks(page, "kill")).to_contain_text("it has not ended")
     assert frozen.process.is_alive()
     frozen.signal(signal.SIGCONT)
     frozen.process.join(30)
@@ -330,7 +332,7 @@ def test_curves_quotas_a_checkpoint_a_drain_and_a_fallback(
     before, counted_s = status_of(board), scrape(board)["ftrt_committed_seconds_total",]
     job.start(0, checkpoints=tmp_path / "saved")
     undone = before["step"] - 5
-    expect(losses(page, "fallback")).to_contain_text(f"from step {before['step']} to 5")
+    expect(setbacks(page, "fallback")).to_contain_text(f"from step {before['step']} to 5")
     expect(page.locator("#cost-note")).to_contain_text(f"{undone} steps undone")
     expect(chart(page, "loss").locator(".marks i[title*='went back']")).to_be_visible()
     status = status_of(board)

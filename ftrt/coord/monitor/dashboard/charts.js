@@ -1,4 +1,4 @@
-// Curves over time, with the losses marked on them.
+// Curves over time, with the setbacks marked on them.
 
 import { $, clock, drawAxis, duration, element, fill, labels, rounded, write } from "./text.js";
 
@@ -7,8 +7,8 @@ const [WIDTH, HEIGHT] = [1000, 100];
 const MARK_SLOTS = 100;
 const TONES = { kill: "operator", drain: "operator", wait: "waiting", pause: "waiting" };
 
-export const toneOf = (loss) => TONES[loss.cause] ?? "down";
-export const costOf = (loss) => loss.lost_s + loss.short_handed_s;
+export const toneOf = (setback) => TONES[setback.cause] ?? "down";
+export const costOf = (setback) => setback.lost_s + setback.short_handed_s;
 
 function countAt(points, time) {
   const next = points.findIndex(([at]) => at > time);
@@ -18,12 +18,13 @@ function countAt(points, time) {
 }
 
 // `totals` are pairs of a time and a running count.
-function rateSeries(title, totals, latest, start, now) {
+function rateSeries(title, totals, latest, start, { time: now, health }) {
+  const underWay = ["training", "slowed", "short-handed"].includes(health) ? latest : 0;
   const width = (now - start) / BARS;
   const last = totals.at(-1)?.[0] ?? start;
   const points = Array.from({ length: BARS }, (_, bar) => {
     const [from, to] = [start + bar * width, Math.min(start + (bar + 1) * width, last)];
-    const value = to > from ? (countAt(totals, to) - countAt(totals, from)) / (to - from) : 0;
+    const value = to > from ? (countAt(totals, to) - countAt(totals, from)) / (to - from) : underWay;
     return { time: from + width, value };
   });
   return { title, points, latest: rounded(latest), isRate: true };
@@ -85,12 +86,12 @@ function newChart() {
   return figure;
 }
 
-// Losses that fall together share one mark, in the colour of the costliest.
-function marksOf(losses, start, now) {
+// Setbacks that fall together share one mark, in the colour of the costliest.
+function marksOf(setbacks, start, now) {
   const slots = new Map();
-  for (const loss of losses.filter(({ time }) => time >= start)) {
-    const slot = Math.floor((MARK_SLOTS * (loss.time - start)) / (now - start));
-    slots.set(slot, [...(slots.get(slot) ?? []), loss]);
+  for (const setback of setbacks.filter(({ time }) => time >= start)) {
+    const slot = Math.floor((MARK_SLOTS * (setback.time - start)) / (now - start));
+    slots.set(slot, [...(slots.get(slot) ?? []), setback]);
   }
   return [...slots.values()].map((together) => {
     const worst = together.toSorted((a, b) => costOf(b) - costOf(a)).slice(0, 5);
@@ -135,9 +136,9 @@ export function drawCharts(status, start) {
   );
   all.unshift(
     status.samples_per_second === null
-      ? rateSeries("Steps per second", status.progress, status.steps_per_second, start, now)
-      : rateSeries("Samples per second", status.samples, status.samples_per_second, start, now),
+      ? rateSeries("Steps per second", status.progress, status.steps_per_second, start, status)
+      : rateSeries("Samples per second", status.samples, status.samples_per_second, start, status),
   );
-  const marks = marksOf(status.losses, start, now);
+  const marks = marksOf(status.setbacks, start, now);
   fill($("charts"), all, newChart, (figure, series) => drawChart(figure, series, marks, start, now));
 }

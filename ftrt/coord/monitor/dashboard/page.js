@@ -93,16 +93,16 @@ function drawList(list, entries) {
   });
 }
 
-function drawLosses() {
+function drawSetbacks() {
   const causes = Object.entries(status.cost_by_cause).sort(([, a], [, b]) => b - a);
   write($("causes"), causes.map(([cause, seconds]) => `${cause} ${duration(seconds)}`).join(", "));
-  const entries = status.losses.map((loss) => {
-    const short = loss.short_handed_s >= 0.05 ? [`${duration(loss.short_handed_s)} short-handed`] : [];
-    const details = [`at step ${loss.step.toLocaleString()}`, ...stepsHit(loss), ...short].join(", ");
-    const cost = `${duration(costOf(loss))}${loss.ongoing ? " so far" : ""}`;
-    return { time: loss.time, tone: toneOf(loss), cells: [loss.cause, `${loss.text}; ${details}`, cost] };
+  const entries = status.setbacks.map((setback) => {
+    const short = setback.short_handed_s >= 0.05 ? [`${duration(setback.short_handed_s)} short-handed`] : [];
+    const details = [`at step ${setback.step.toLocaleString()}`, ...stepsHit(setback), ...short].join(", ");
+    const cost = `${duration(costOf(setback))}${setback.ongoing ? " so far" : ""}`;
+    return { time: setback.time, tone: toneOf(setback), cells: [setback.cause, `${setback.text}; ${details}`, cost] };
   });
-  drawList($("losses"), entries);
+  drawList($("setbacks"), entries);
 }
 
 function drawEvents() {
@@ -122,7 +122,7 @@ function draw() {
   drawTiles();
   drawCharts(status, start);
   drawReplicas(status, start);
-  drawLosses();
+  drawSetbacks();
   drawEvents();
   follow(status);
 }
