@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ftrt.train.core.settings import WorldSizeMode
     from ftrt.train.core.trainable import trainable
     from ftrt.train.data.evaluation import evaluate
-    from ftrt.train.data.loader import ElasticLoader
+    from ftrt.train.data.loader import ElasticLoader, StreamLoader
     from ftrt.train.data.sampler import DistributedSampler
     from ftrt.train.gradients.ddp import DistributedDataParallel
     from ftrt.train.gradients.fsdp import replicate
@@ -45,6 +45,7 @@ __all__ = [
     "ProcessGroupGloo",
     "ProcessGroupNCCL",
     "ProcessGroupXCCL",
+    "StreamLoader",
     "WorldSizeMode",
     "evaluate",
     "replicate",
@@ -61,6 +62,7 @@ _MODULES = {name: "comm" for name in __all__ if name.startswith("ProcessGroup")}
     "LocalSGD": "train.local.local_sgd",
     "Manager": "train.manager",
     "Optimizer": "train.optimizer",
+    "StreamLoader": "train.data.loader",
     "WorldSizeMode": "train.core.settings",
     "evaluate": "train.data.evaluation",
     "replicate": "train.gradients.fsdp",

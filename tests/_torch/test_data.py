@@ -1,7 +1,7 @@
 import os
 
 import psutil
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from ftrt._torch import data
 from tests.support.waiting import wait_until
@@ -21,3 +21,14 @@ def end_and_start_again():
 
 def test_persistent_workers_end_and_new_ones_start(processes):
     processes.start(end_and_start_again).result()
+
+
+def hide_and_show(_):
+    with data.as_if_no_worker():
+        hidden = get_worker_info()
+    return hidden, get_worker_info().id
+
+
+def test_a_worker_can_pass_for_none(processes):
+    loader = DataLoader([0], collate_fn=hide_and_show, num_workers=1)
+    assert processes.start(list, loader).result() == [(None, 0)]

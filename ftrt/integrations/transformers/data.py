@@ -70,7 +70,7 @@ class Epochs:
     @property
     def epoch(self) -> float:
         """How many epochs have been trained, as `TrainerState` counts them."""
-        whole, steps = divmod(self.loader.state_dict()["position"], self.steps_per_epoch)
+        whole, steps = divmod(int(self.loader.state_dict()["position"]), self.steps_per_epoch)
         return whole + steps * self.batches_per_step / len(self._batches)
 
     @property

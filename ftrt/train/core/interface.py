@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from enum import IntEnum, auto
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from ftrt.coord.machines.dealing import batches_of
@@ -136,6 +137,14 @@ class Gradients(Participant, ABC):
     @abstractmethod
     def abandon(self) -> None:
         """The share is dropped, which leaves gradients of zero."""
+
+    @abstractmethod
+    def device(self) -> torch.device:
+        """Where the tensors of its collectives lie."""
+
+    @abstractmethod
+    def max_in_replica(self, values: Tensor) -> Tensor:
+        """Over the ranks that take different data. All of them must call it, failed or not."""
 
     @abstractmethod
     def has_gradients(self) -> bool: ...

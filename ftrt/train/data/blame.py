@@ -11,15 +11,14 @@ from ftrt.ckpt import dtensor
 from ftrt.errors import describe
 from ftrt.train.core.interface import Attempt, Runtime, Tally, Totals
 from ftrt.train.data.history import History
-from ftrt.train.data.plan import Assignment
-from ftrt.train.data.source import Fetcher
+from ftrt.train.data.source import Assignment, Findings, Loaded, Step
 
 logger = logging.getLogger("ftrt")
 
-_STAND_INS = 4
-_SHOWN_SAMPLES = 64
-_NOT_FINITE, _UNLOADED, _UNLOADED_SAMPLE = 1, 2, 3
-"""What is wrong with a batch. The last is added to the place of a sample that is to blame."""
+_NOT_FINITE, _UNLOADED = 1, 2
+"""What is wrong with a batch. The step's diagnosis is added to the latter."""
+_REPAIR_OR_SKIP = 'Repair the data or the model, or pass on_bad_batch="skip" to the loader'
+_REPAIR = "A stream cannot go on after an error of its own, so the step cannot be skipped"
 
 
 class _LoadError(NamedTuple):
@@ -31,16 +30,10 @@ class Trial:
     """Follows one share."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        attempt: Attempt,
-        fetcher: Fetcher,
-        position: int,
-        history: History,
-        tally: Tally,
+        self, runtime: Runtime, attempt: Attempt, step: Step, history: History, tally: Tally
     ) -> None:
-        self._runtime, self._attempt, self._fetcher = runtime, attempt, fetcher
-        self._position, self._history, self._tally = position, history, tally
+        self._runtime, self._attempt, self._step = runtime, attempt, step
+        self._history, self._tally = history, tally
         self.suspect = False
         """Whether the replica's ranks have found its gradients bad."""
         self._load_errors: dict[int, _LoadError] = {}
@@ -54,29 +47,24 @@ class Trial:
         allotment = self._attempt.allotment
         return allotment is not None and allotment.retrial
 
-    def after_load_error(self, assignment: Assignment, error: Exception) -> tuple[Any, float]:
-        """A batch and its weight: the same one if a second try works, or else padding."""
-        fetcher, plan = self._fetcher, self._fetcher.plan
+    def after_load_error(self, assignment: Assignment, error: Exception) -> Loaded:
+        """The same batch if a second try works, or else padding."""
+        step = self._step
         with contextlib.suppress(Exception):
-            batch = fetcher.load_here(assignment)
+            loaded = step.fetch_again(assignment)
             cause = describe(error)
             logger.warning("%s: a batch loaded at the second try: %s", self._runtime.name, cause)
-            return batch, assignment.weight
-        if assignment.weight:
-            culprit = fetcher.culprit(assignment)
-            code = _UNLOADED if culprit is None else _UNLOADED_SAMPLE + culprit
+            return loaded
+        if assignment.counts:
+            code = _UNLOADED + step.diagnose(assignment.place, error)
             self._load_errors[assignment.place] = _LoadError(error, code)
             self._tally.unloaded = True
-        # The replica's other ranks need this one in their collectives.
-        batches = -(-plan.kept // plan.batch_size)
-        for step in range(1, _STAND_INS + 1):
-            with contextlib.suppress(Exception):
-                other = (assignment.batch - step**3) % batches
-                return fetcher.load_here(assignment._replace(batch=other)), 0.0
+        with contextlib.suppress(Exception):  # the other ranks need this one in their collectives
+            return Loaded(step.stand_in(assignment), 0)
         raise error
 
     def after_batch(self, assignment: Assignment, last: bool) -> None:
-        if self._is_retrial and self._first_bad is None and assignment.weight:
+        if self._is_retrial and self._first_bad is None and assignment.counts:
             spoiled = self._is_bad() if last else not self._gradients_are_finite()
             self._first_bad = assignment.place if spoiled and not self.suspect else None
 
@@ -93,18 +81,24 @@ class Trial:
         attempt = self._attempt
         return self.suspect and attempt.contributor is not None and attempt.contributors < dealt
 
-    def judge(self, batches: list[Assignment]) -> None:
+    def judge(self, places: list[int], findings: Findings) -> None:
         """The reduction has worked in all ranks, and no repeat is left to try."""
         runtime, attempt, history = self._runtime, self._attempt, self._history
+        if findings.conflict is not None:
+            if attempt.contributor is None:  # the others have not seen its data
+                runtime.give_up(findings.conflict)
+            runtime.halt(findings.conflict)
         if (totals := self._tally.read()) is None:
             return
         overflows, history.lone_overflows = history.lone_overflows, 0
         if not totals.bad and self.suspect and attempt.contributor is None:
             self._convict()
+        elif findings.empty:
+            self._pass_over()
         elif not totals.bad:
             history.compare_norms(totals, lambda: float(self._tally.own()[0]))
         elif totals.alarms or self._is_retrial:
-            self._blame_batches(batches)
+            self._blame_batches(places, findings.skippable)
         elif totals.bad <= runtime.settings.world_size and attempt.contributors > 1:
             history.lone_overflows = overflows + 1 if self._is_bad() else 0
 
@@ -112,7 +106,7 @@ class Trial:
         """The script was free to repair the gradients, or to skip the step."""
         verdict, self._verdict = self._verdict, None
         if verdict is not None and not all(self._gather(self._gradients_are_finite(), "finite")):
-            self._act_on(verdict, None)
+            self._act_on(verdict, None, skippable=True)
 
     def _is_bad(self) -> bool:
         return bool(self._tally.own()[1])
@@ -132,12 +126,10 @@ class Trial:
         if runtime.ranks.index == 0:
             runtime.remark("sick", f"at step {runtime.current_step()} {finding}")
 
-    def _blame_batches(self, batches: list[Assignment]) -> None:
-        attempt, plan = self._attempt, self._fetcher.plan
-        own = [0] * plan.batches_of(self._position)
+    def _blame_batches(self, places: list[int], skippable: bool) -> None:
+        attempt, own = self._attempt, [0] * self._step.batches
         if self._is_bad() and not self._load_errors:
-            all_held = [assignment.place for assignment in batches if assignment.weight]
-            for place in all_held if self._first_bad is None else [self._first_bad]:
+            for place in places if self._first_bad is None else [self._first_bad]:
                 own[place] = _NOT_FINITE
         for place, unloaded in self._load_errors.items():
             own[place] = unloaded.code
@@ -153,22 +145,14 @@ class Trial:
             return
         worst = [code if code >= _UNLOADED else 0 for code in worst]
         error = next((e.error for place, e in self._load_errors.items() if worst[place]), None)
-        self._act_on(f"an error on loading {self._samples(worst)}", error)
+        self._act_on(f"an error on loading {self._samples(worst)}", error, skippable)
 
     def _samples(self, codes: list[int]) -> str:
-        plan, samples = self._fetcher.plan, []
-        for place, code in enumerate(codes):
-            if code:
-                indices = plan.indices(*plan.assignment(self._position, place)[:2])
-                samples += [indices[code - _UNLOADED_SAMPLE]] if code > _UNLOADED else indices
-        if len(samples) == 1:
-            return f"sample {samples[0]}"
-        more = f" and {len(samples) - _SHOWN_SAMPLES} more" * (len(samples) > _SHOWN_SAMPLES)
-        some = "" if min(filter(None, codes), default=0) > _UNLOADED else "some of "
-        return f"{some}the samples {samples[:_SHOWN_SAMPLES]}{more}"
+        diagnoses = {place: max(code - _UNLOADED, 0) for place, code in enumerate(codes) if code}
+        return self._step.name_samples(diagnoses)
 
-    def _act_on(self, verdict: str, error: Exception | None) -> None:
-        runtime, skips = self._runtime, self._history.on_bad_batch == "skip"
+    def _act_on(self, verdict: str, error: Exception | None, skippable: bool) -> None:
+        runtime, skips = self._runtime, skippable and self._history.on_bad_batch == "skip"
         text = f"step {runtime.current_step()} has {verdict}"
         outcome = f"{text}{f' ({describe(error)})' if error else ''}"
         outcome += ": skipping it" if skips else ": stopping"
@@ -177,13 +161,15 @@ class Trial:
         else:
             logger.warning("%s: %s", runtime.name, outcome)
         if not skips:
-            self._halt(text, error)
-        assert runtime.gradients is not None
+            self._halt(f"{text}. {_REPAIR_OR_SKIP if skippable else _REPAIR}", error)
+        self._pass_over()
+
+    def _pass_over(self) -> None:
+        assert self._runtime.gradients is not None
         self._attempt.vetoed = True
-        runtime.gradients.discard()
+        self._runtime.gradients.discard()
 
     def _halt(self, text: str, error: Exception | None) -> NoReturn:
-        text += '. Repair the data or the model, or pass on_bad_batch="skip" to the loader'
         if error is not None:
             error.add_note(f"ftrt: {text}")
         self._runtime.halt(error or RuntimeError(text))

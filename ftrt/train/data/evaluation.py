@@ -12,13 +12,8 @@ from ftrt.ckpt import dtensor
 from ftrt.errors import ConfigError
 from ftrt.train.core.interface import MAX_PARTS, MAX_RESULT_LENGTH, runtime_of
 from ftrt.train.data.plan import Plan
-from ftrt.train.data.source import (
-    Key,
-    Reader,
-    check_source,
-    generators_kept,
-    seed_generators,
-)
+from ftrt.train.data.reader import Key, Reader, check_dataset, check_options
+from ftrt.train.data.seeds import generators_kept, seed_generators
 
 if TYPE_CHECKING:
     from ftrt.train.manager import Manager
@@ -40,7 +35,8 @@ def evaluate(
     runtime = runtime_of(manager, "evaluate")
     if not callable(fn):
         raise ConfigError(f"evaluate needs a function of a batch, not {type(fn).__name__}")
-    check_source("evaluate", dataset, loader_options)
+    check_dataset("evaluate", dataset)
+    check_options("evaluate", loader_options)
     if loader_options.pop("shuffle", False) or loader_options.pop("drop_last", False):
         raise ConfigError("evaluate counts each sample once, and takes no shuffle or drop_last")
     if not (samples := len(dataset)):

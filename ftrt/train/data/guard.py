@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from ftrt.train.core.interface import Event, Participant, Runtime, Stage
+from ftrt.train.data.seeds import seed_generators
 from ftrt.train.data.share import Share
-from ftrt.train.data.source import seed_generators
 
 
 class ShareGuard(Participant):
@@ -57,7 +57,7 @@ class ShareGuard(Participant):
         if event is Event.VOTE or event is Event.UPDATE:
             self._require_trained("the step was to commit")
             if event is Event.VOTE and share._attempt is self._runtime.open_attempt:
-                share._trial.before_update()
+                share._work.trial.before_update()
         elif event is Event.MOVE_ON:
             self._require_trained("the loop moved on")
         elif share._ended or not (share._taken and share._can_grow):

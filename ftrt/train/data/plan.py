@@ -1,53 +1,76 @@
-"""Which samples each step trains on, and which rank gets which of them.
+"""Which samples of a dataset each step trains on.
 
-The order and the seeds are part of what a checkpoint means, so they must never change.
+The default order is part of what a checkpoint means, so it must never change.
 """
 
+import dataclasses
 import functools
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftrt.train.core.interface import batches_of
+from ftrt.errors import StateMismatch
+from ftrt.train.data.seeds import Seeds, hash_of
+from ftrt.train.data.source import require_same
 
 _BLOCK = 8192
 """How many places of the order are worked out at a time."""
 _ROUNDS = 8
 
 
-class Seat(NamedTuple):
-    """A rank's place in a step."""
+class Order(ABC):
+    """Each epoch's batches. A step takes the next `batches_per_step`, and never spans epochs."""
 
-    contributor: int | None
-    """None for a spare."""
-    contributors: int
-    rank: int
-    ranks: int
-    quotas: tuple[int, ...] = ()
+    batch_size: int | None
+    """None if the batches differ."""
+    batches_per_step: int
+    is_known_ahead = True
+    """Whether an epoch may be asked for before the one before it has been trained."""
 
-    def part(self, count: int) -> Sequence[int]:
-        """Its replica's batches of a step that has so many."""
-        if self.contributor is None:
-            return ()
-        return batches_of(self.contributor, self.contributors, count, self.quotas)
+    @property
+    @abstractmethod
+    def steps_per_epoch(self) -> int:
+        """Those of the first."""
+
+    @abstractmethod
+    def locate(self, position: int, epochs: int) -> tuple[int, int]:
+        """A step's epoch, and its number within that. Past the end, it is `epochs` or more."""
+
+    @abstractmethod
+    def batches_in(self, epoch: int) -> int: ...
+
+    @abstractmethod
+    def samples_in(self, epoch: int, first: int, batches: int) -> int: ...
+
+    @abstractmethod
+    def indices(self, epoch: int, batch: int) -> list[Any]: ...
+
+    @abstractmethod
+    def checksum(self, epoch: int) -> int | None:
+        """None if replicas with the same settings cannot have different orders."""
+
+    @abstractmethod
+    def state_at(self, position: int) -> dict[str, Any]:
+        """What `require_same` needs."""
+
+    @abstractmethod
+    def require_same(self, state: Mapping[str, Any]) -> None: ...
+
+    def differs(self, epoch: int) -> str:
+        return (
+            f"the sampler's order of epoch {epoch} is not the same throughout the job. It must "
+            "follow from the epoch alone: let it draw from the global generators, or from one that "
+            "every replica seeds alike"
+        )
 
 
-class Assignment(NamedTuple):
-    epoch: int
-    batch: int
-    """Its number within the epoch."""
-    weight: float
-    """Its part of the step's samples; 0 for a repeat that pads a share."""
-    place: int
-    """Its number within the step."""
+@dataclasses.dataclass(frozen=True)
+class Plan(Order):
+    """The default order."""
 
-
-@dataclass(frozen=True)
-class Plan:
     samples: int
     batch_size: int
     batches_per_step: int
@@ -60,32 +83,18 @@ class Plan:
         """The samples of an epoch."""
         return self.samples - self.samples % self.batch_size * self.drop_last
 
-    @functools.cached_property
+    @property
     def steps_per_epoch(self) -> int:
         return -(-self.kept // (self.batch_size * self.batches_per_step))
 
-    def samples_of(self, step: int) -> int:
-        full = self.batch_size * self.batches_per_step
-        return min(full, self.kept - step % self.steps_per_epoch * full)
+    def locate(self, position: int, epochs: int) -> tuple[int, int]:
+        return divmod(position, self.steps_per_epoch)
 
-    def batches_of(self, step: int) -> int:
-        return -(-self.samples_of(step) // self.batch_size)
+    def batches_in(self, epoch: int) -> int:
+        return -(-self.kept // self.batch_size)
 
-    def assignment(self, step: int, place: int) -> Assignment:
-        """The batch at that place among the step's."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        batch = within * self.batches_per_step + place
-        size = min(self.batch_size, self.kept - batch * self.batch_size)
-        return Assignment(epoch, batch, size / self.samples_of(step), place)
-
-    def share(self, step: int, seat: Seat, part: Sequence[int] | None = None) -> list[Assignment]:
-        """A replica's `part`, dealt round its ranks. All ranks get as many, and some."""
-        if part is None:
-            part = seat.part(self.batches_of(step))
-        share = [self.assignment(step, place) for place in part[seat.rank :: seat.ranks]]
-        if len(share) * seat.ranks < max(len(part), 1):
-            share.append(self.assignment(step, 0)._replace(weight=0.0))
-        return share
+    def samples_in(self, epoch: int, first: int, batches: int) -> int:
+        return min(batches * self.batch_size, self.kept - first * self.batch_size)
 
     def indices(self, epoch: int, batch: int) -> list[int]:
         start = batch * self.batch_size
@@ -99,20 +108,25 @@ class Plan:
         return indices
 
     def random_seed(self, purpose: str, *place: int) -> int:
-        """32 bits, which is all that the generators on the CPU use."""
-        return _hash(4, purpose, self.seed, *place)
+        return Seeds(self.seed).always(purpose, *place)
 
+    def checksum(self, epoch: int) -> None:
+        return None
 
-def _hash(size: int, *parts: object) -> int:
-    text = " ".join(map(str, parts))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=size).digest())
+    def state_at(self, position: int) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def require_same(self, state: Mapping[str, Any]) -> None:
+        if kind := state.get("ordered_by"):
+            raise StateMismatch(f"the job's ElasticLoader has a {kind}, but this one has none")
+        require_same("ElasticLoader", state, dataclasses.asdict(self))
 
 
 @functools.lru_cache(maxsize=8)
 def _order(samples: int, seed: int, epoch: int, block: int) -> NDArray[np.uint64]:
     """Part of a permutation that is computed, not stored: a Feistel network with cycle walking."""
     bits = max((samples - 1).bit_length(), 6)  # narrower halves shuffle unevenly
-    keys = [np.uint64(_hash(8, "order", seed, epoch, turn)) for turn in range(_ROUNDS)]
+    keys = [np.uint64(hash_of(8, "order", seed, epoch, turn)) for turn in range(_ROUNDS)]
     order = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, samples), dtype=np.uint64)
     outside = np.arange(len(order))
     while len(outside):

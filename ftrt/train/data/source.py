@@ -1,220 +1,140 @@
-"""Loads a rank's batches with PyTorch's DataLoader, ahead of the steps that will ask for them."""
+"""All that the loop, a share and its trial know of where batches come from."""
 
-import collections
-import contextlib
-import itertools
-import random
-from collections.abc import Callable, Iterator
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
-
-from ftrt import _limits
-from ftrt._torch.data import end_workers
-from ftrt.errors import ConfigError
-from ftrt.telemetry import Telemetry
-from ftrt.train.data.plan import Assignment, Plan, Seat
-
-Key = tuple[list[int], int | None]
-"""A batch's indices, and the seed to load it with."""
-SeedFor = Callable[..., int | None]
-"""`Plan.random_seed`, or one that gives None so that the generators are left alone."""
-_INDICES_AHEAD = 2048
+from ftrt.errors import StateMismatch
+from ftrt.train.core.interface import batches_of
+from ftrt.train.data.peers import Peers
+from ftrt.train.data.seeds import Seeds
 
 
-def seed_generators(seed: int | None) -> None:
-    if seed is None:
-        return
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    # torch.manual_seed would queue a call, with its traceback, for each device that is not in use.
-    for device in (torch.cuda, torch.xpu):
-        if device.is_initialized():
-            device.manual_seed_all(seed)
+class Assignment(NamedTuple):
+    place: int
+    """The batch's number within the step."""
+    counts: bool = True
+    """False for a repeat that pads a share."""
 
 
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    """Puts back what `seed_generators` changes."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    devices = [(d, d.get_rng_state()) for d in (torch.cuda, torch.xpu) if d.is_initialized()]
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for device, state in devices:
-            device.set_rng_state(state)
+PADDING = Assignment(0, counts=False)
 
 
-_DATALOADER_RULES: dict[str, _limits.Rule[Any]] = {
-    "num_workers": _limits.whole(0, 2**15),
-    "prefetch_factor": _limits.whole(1, 2**20),
-    "timeout": _limits.number("from 0 to 2e6 seconds", 0, _limits.LONGEST_POLL_S),
-}
+class Seat(NamedTuple):
+    """A rank's place in a step."""
+
+    contributor: int | None
+    """None for a spare."""
+    contributors: int
+    rank: int
+    ranks: int
+    quotas: tuple[int, ...] = ()
+
+    def part(self, count: int) -> Sequence[int]:
+        """Its replica's batches of a step that has so many."""
+        if self.contributor is None:
+            return ()
+        return batches_of(self.contributor, self.contributors, count, self.quotas)
+
+    def share(self, part: Sequence[int]) -> list[Assignment]:
+        """A replica's `part`, dealt round its ranks. All ranks get as many, and some."""
+        share = list(map(Assignment, part[self.rank :: self.ranks]))
+        if len(share) * self.ranks < max(len(part), 1):
+            share.append(PADDING)
+        return share
 
 
-def check_source(user: str, dataset: Any, options: dict[str, Any]) -> None:
-    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, IterableDataset) or not indexable:
-        raise ConfigError(
-            f"{user} needs a dataset with __getitem__ and __len__, not an iterable one such "
-            f"as {type(dataset).__name__}: any replica must be able to load any batch"
-        )
-    for name in ("sampler", "batch_sampler"):
-        if options.pop(name, None) is not None:
-            raise ConfigError(f"{user} chooses the samples itself, and takes no {name}")
-    for name, rule in _DATALOADER_RULES.items():
-        if options.get(name) is not None:
-            options[name] = rule.argument(name, options[name])
-    if not options.get("in_order", True):
-        raise ConfigError(f"{user} needs its batches in order, and takes no in_order=False")
+class Loaded(NamedTuple):
+    batch: Any
+    samples: int
+    """0 if the batch only stands in for one that is not there."""
 
 
-class _Batches:
-    """The user's dataset, a batch at a time, so that each can be loaded under its own seed."""
+class Findings(NamedTuple):
+    """What the ranks of all replicas have learnt by comparing what they read."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate: Callable[[Any], Any],
-        init_worker: Callable[[int], None] | None,
-    ) -> None:
-        self._dataset, self._collate, self._init_worker = dataset, collate, init_worker
-
-    def __getitem__(self, key: Key) -> Any:
-        indices, seed = key
-        seed_generators(seed)
-        if many := getattr(self._dataset, "__getitems__", None):
-            return self._collate(many(indices))
-        return self._collate([self._dataset[index] for index in indices])
-
-    def init_worker(self, worker: int) -> None:
-        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # as its code expects
-        if self._init_worker is not None:
-            self._init_worker(worker)
+    conflict: Exception | None = None
+    """Their data differs, so the job cannot go on."""
+    empty: bool = False
+    """The step turned out to have no batch."""
+    skippable: bool = True
+    """Whether the data can go on after this step."""
 
 
-class _Sampler:
-    def __init__(self) -> None:
-        self.keys: Callable[[], Iterator[Key]] = lambda: iter(())
+class Step(ABC):
+    """The batches of one step, at the places 0 to `batches` - 1."""
 
-    def __iter__(self) -> Iterator[Key]:
-        return self.keys()
+    position: int
+    """How many of the loader's steps came before."""
+    batches: int
+    batch_size: int
+    """That of a full batch."""
+    samples: int
+    """Of all batches, or the most that they can have. The reduction finds the true number."""
 
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
-class Reader:
-    """Loads any batches, with workers that last from one reading to the next."""
-
-    def __init__(self, dataset: Any, options: dict[str, Any], telemetry: Telemetry) -> None:
-        options = dict(options)
-        collate = options.pop("collate_fn", None) or default_collate
-        batches = _Batches(dataset, collate, options.pop("worker_init_fn", None))
-        if options.get("num_workers"):
-            options.setdefault("persistent_workers", True)
-        if options.get("generator") is None:  # or each reading would draw from the global one
-            options["generator"] = torch.Generator().manual_seed(torch.initial_seed())
-        self._sampler, self._telemetry = _Sampler(), telemetry
-        self._loader: DataLoader[Any] = DataLoader(
-            batches,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=self._sampler,
-            collate_fn=_as_it_is,
-            worker_init_fn=batches.init_worker,
-            **options,
-        )
-
-    def read(self, keys: Callable[[], Iterator[Key]]) -> Iterator[Any]:
-        loader, self._sampler.keys = self._loader, keys
-        if loader.num_workers or loader.pin_memory or loader.timeout:
-            return iter(loader)
-        # The DataLoader would add nothing but its own cost.
-        return map(self.load_here, keys())
-
-    def load_here(self, key: Key) -> Any:
-        profiled = self._telemetry.begin_range("ftrt::load")
-        try:
-            return self._loader.dataset[key]
-        finally:
-            self._telemetry.end_range(profiled)
-
-    def close(self) -> None:
-        """Let the workers go."""
-        end_workers(self._loader)
-
-
-class Fetcher:
-    def __init__(self, reader: Reader, plan: Plan, steps: int, seed_for: SeedFor) -> None:
-        self._reader, self.plan, self._steps, self.seed_for = reader, plan, steps, seed_for
-        self._batches: Iterator[Any] = iter(())
-        self._coming: collections.deque[tuple[int, int]] = collections.deque()
-        """The epoch and number of each batch that `_batches` is known to give next."""
-        self._ahead: list[Any] = []
-        """The first of them, or the error that loading it raised, if it has been read already."""
-
-    def read_ahead(self) -> None:
-        """Load a step's first batch while its round is on the wire, in case the seat stays."""
-        if self._coming and not self._ahead:
-            try:
-                self._ahead = [next(self._batches), None]
-            except Exception as error:  # it belongs inside `for batch in share`
-                self._ahead = [None, error]
-
-    def fetch(self, step: int, seat: Seat, wanted: list[Assignment]) -> Any:
+    @abstractmethod
+    def fetch(self, seat: Seat, wanted: Sequence[Assignment]) -> Loaded:
         """The first of `wanted`. Prefetching assumes the rest, and then that the seat stays."""
-        ahead, self._ahead = self._ahead, []
-        if not self._coming or self._coming[0] != wanted[0][:2]:
-            ahead = []
-            self._batches = self._reader.read(lambda: self._keys(step, seat, wanted))
-        try:
-            batch, error = ahead or (next(self._batches), None)
-            if error is not None:
-                raise error
-        except BaseException:
-            self._coming = collections.deque()
-            raise
-        self._coming.popleft()
-        return batch
 
-    def load_here(self, assignment: Assignment) -> Any:
-        return self._reader.load_here(self._key(assignment))
+    @abstractmethod
+    def fetch_again(self, assignment: Assignment) -> Loaded:
+        """Right after `fetch` has raised for it."""
 
-    def culprit(self, assignment: Assignment) -> int | None:
-        """The place in its batch of a sample that raises even when it is loaded alone."""
-        indices, seed = self._key(assignment)
-        for place, index in enumerate(indices):
-            try:
-                self._reader.load_here(([index], seed))
-            except Exception:
-                return place
-        return None
+    @abstractmethod
+    def stand_in(self, assignment: Assignment) -> Any:
+        """Some other batch, in place of one that does not load."""
 
-    def _key(self, assignment: Assignment) -> Key:
-        epoch, batch = assignment[:2]
-        return self.plan.indices(epoch, batch), self.seed_for("load", epoch, batch)
+    @abstractmethod
+    def train_seed(self, place: int) -> int | None: ...
 
-    def _keys(self, step: int, seat: Seat, first: list[Assignment]) -> Iterator[Key]:
-        plan = self.plan
-        later = (a for after in range(step + 1, self._steps) for a in plan.share(after, seat))
-        assignments = itertools.chain(first, later)
-        coming = self._coming = collections.deque()
-        # Many at a time, since code that runs once between two batches runs from a cold cache.
-        size = max(_INDICES_AHEAD // plan.batch_size, 1)
-        run = list(itertools.islice(assignments, size))
-        coming.extend(assignment[:2] for assignment in run)
-        while run:
-            keys, run = list(map(self._key, run)), list(itertools.islice(assignments, size))
-            coming.extend(assignment[:2] for assignment in run)
-            yield from keys
+    @abstractmethod
+    def diagnose(self, place: int, error: Exception) -> int:
+        """More about a batch that does not load, as a number for `name_samples`; 0 for nothing."""
 
+    @abstractmethod
+    def name_samples(self, diagnoses: Mapping[int, int]) -> str:
+        """Those of the bad batches, given by place."""
+
+    @abstractmethod
+    def compare(self, peers: Peers, places: Sequence[int]) -> Findings:
+        """After each reduction, in every rank of every replica. This rank has read `places`."""
+
+
+class Source(ABC):
+    batches_per_step: int
+    seeds: Seeds
+    position: int
+    """How many steps are done."""
+
+    @abstractmethod
+    def step(self) -> Step | None:
+        """The one at `position`. None once the data has ended."""
+
+    @abstractmethod
+    def advance(self) -> None:
+        """That step has committed."""
+
+    def read_ahead(self) -> None:  # noqa: B027 (optional)
+        """The training thread has nothing to do, since a round is on the wire."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
     def close(self) -> None:
-        self._batches, self._coming, self._ahead = iter(()), collections.deque(), []
-        self._reader.close()
+        """Let the workers go. A further step starts new ones."""
+
+
+def require_same(loader: str, state: Mapping[str, Any], settings: Mapping[str, object]) -> None:
+    for name, ours in settings.items():
+        if name not in state:
+            raise StateMismatch(
+                f"the job's loader is of another kind than this {loader}, which has {name}={ours}"
+            )
+        if state[name] != ours:
+            raise StateMismatch(
+                f"the job's {loader} has {name}={state[name]}, but this one has {ours}"
+            )

@@ -118,9 +118,8 @@ class Passes(Gradients):
 
     def _agree(self, attempt: Attempt, wanted: list[bool]) -> list["Reducer"]:
         """The models that any rank of any contributor has gradients for."""
-        device = next(filter(None, (reducer.device() for reducer in self.reducers)), None)
         groups = list({id(g): g for reducer in self.reducers for g in reducer.groups}.values())
-        flags = torch.tensor([*wanted, False], dtype=torch.int32, device=device)
+        flags = torch.tensor([*wanted, False], dtype=torch.int32, device=self.device())
         for group in groups:
             dist.all_reduce(flags, group=group)
         attempt.allreduce(flags, dist.ReduceOp.SUM, False).wait()
@@ -179,6 +178,14 @@ class Passes(Gradients):
     def abandon(self) -> None:
         for reducer in self.reducers:
             reducer.clear(to_none=False)
+
+    def device(self) -> torch.device:
+        return next(filter(None, (r.device() for r in self.reducers)), torch.device("cpu"))
+
+    def max_in_replica(self, values: Tensor) -> Tensor:
+        for group in self.reducers[-1].groups:  # `place` is that model's too
+            dist.all_reduce(values := values.to(self.device()), dist.ReduceOp.MAX, group=group)
+        return values
 
     def has_gradients(self) -> bool:
         return any(reducer.has_gradients() for reducer in self.reducers)

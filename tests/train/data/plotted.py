@@ -51,11 +51,13 @@ class Model(nn.Module):
         return (errors * items).sum() / items.sum()
 
 
-def one_process(steps=STEPS, skipped=(), passes=1):
-    model, losses, rows = seeded(Model), {}, Rows(steps)
+def one_process(steps=STEPS, skipped=(), passes=1, order=None):
+    """`order` has the indices of each step."""
+    model, losses, rows = seeded(Model), {}, Rows()
     optimizer = sgd(model.parameters())
-    for step in sorted(set(range(steps)).difference(skipped)):
-        samples = [rows[index] for index in range(step * SAMPLES, (step + 1) * SAMPLES)]
+    order = order or [range(step * SAMPLES, (step + 1) * SAMPLES) for step in range(steps)]
+    for step in sorted(set(range(len(order))).difference(skipped)):
+        samples = [rows[index] for index in order[step]]
         optimizer.zero_grad()
         loss = model(*torch.utils.data.default_collate(samples))
         (loss * passes).backward()
@@ -111,6 +113,10 @@ class Script:
                 return factor
         return 1.0
 
+    def make_loader(self):
+        options = {"shuffle": False} | self.loader
+        return ftrt.ElasticLoader(self.manager, self.rows, BATCH_SIZE, BATCHES, **options)
+
     def __call__(self, index):
         self.module = module = seeded(Model)
         for part in (module.first, module) if self.fsdp else ():
@@ -123,8 +129,7 @@ class Script:
             else:
                 model = ftrt.DistributedDataParallel(self.manager, module, bucket_cap_mb=1e-5)
             optimizer, tries = ftrt.Optimizer(self.manager, inner), []
-            options = {"shuffle": False} | self.loader
-            loader = ftrt.ElasticLoader(self.manager, self.rows, BATCH_SIZE, BATCHES, **options)
+            loader = self.make_loader()
             if self.checkpoints:
                 ftrt.Checkpointer(self.manager, self.checkpoints, every=1000)
             for share in loader:

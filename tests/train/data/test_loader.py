@@ -315,7 +315,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"data": Stream()}, "not an iterable one such as Stream"),
+        ({"data": Stream()}, "not an iterable one such as Stream.*ftrt.StreamLoader"),
         ({"data": iter(DATA)}, "__getitem__ and __len__"),
         ({"data": []}, "has 0 samples"),
         ({"batch_size": 24, "drop_last": True}, "drop_last"),
@@ -323,7 +323,6 @@ class Stream(IterableDataset):
         ({"batches_per_step": 1.5}, "batches_per_step"),
         ({"epochs": None}, "epochs"),
         ({"seed": "1"}, "seed"),
-        ({"sampler": [0]}, "takes no sampler"),
         ({"in_order": False}, "in_order"),
         ({"workers": 2}, "workers"),
     ],

@@ -8,7 +8,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ftrt.train.data.plan import Plan, Seat
+from ftrt.train.data.indexed import IndexedSource
+from ftrt.train.data.plan import Plan
+from ftrt.train.data.seeds import Seeds
+from ftrt.train.data.source import Seat
 
 plans = st.builds(
     Plan,
@@ -37,18 +40,20 @@ def test_each_step_trains_its_part_of_the_order_whoever_is_there(plan, epoch, ra
     steps = [batches[at : at + size] for at in range(0, len(batches), size)]
     assert plan.steps_per_epoch == len(steps)
 
-    for step, wanted in enumerate(steps, epoch * len(steps)):
+    source = IndexedSource(None, plan, epoch + 1, Seeds(plan.seed))
+    for source.position, wanted in enumerate(steps, epoch * len(steps)):
+        step = source.step()
         contributors, weights, lengths = random.randint(1, 12), collections.Counter(), []
         for contributor in [*range(contributors), None]:
             seats = [Seat(contributor, contributors, rank, ranks) for rank in range(ranks)]
-            shares = [plan.share(step, seat) for seat in seats]
+            shares = [seat.share(seat.part(step.batches)) for seat in seats]
             assert len(set(map(len, shares))) == 1 and shares[0]
             lengths.append(len(shares[0]))
             for assignment in (assignment for share in shares for assignment in share):
-                indices = plan.indices(assignment.epoch, assignment.batch)
+                indices = plan.indices(*step.number(assignment.place))
                 assert indices in wanted
-                assert contributor is not None or assignment.weight == 0
-                weights.update(dict.fromkeys(indices, assignment.weight / len(indices)))
+                assert contributor is not None or not assignment.counts
+                weights.update(dict.fromkeys(indices, assignment.counts / step.samples))
         samples = [index for batch in wanted for index in batch]
         assert dict(weights) == pytest.approx(dict.fromkeys(samples, 1 / len(samples)))
         assert max(lengths) == -(-len(wanted) // (contributors * ranks))

@@ -1,0 +1,1 @@
+"""Streams that any replica can take over, lane by lane."""
