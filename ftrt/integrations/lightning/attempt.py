@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
+from ftrt.integrations.lightning.data import Batch
 from ftrt.integrations.lightning.limits import refuse
 from ftrt.integrations.lightning.metrics import MetricStates, Note, Results
 
@@ -18,6 +19,7 @@ class Report(NamedTuple):
     """What running one batch did, apart from its gradient."""
 
     batch_idx: int
+    is_last: bool
     notes: list[Note]
     metric_updates: dict[str, Any]
     outputs: dict[str, Any]
@@ -40,24 +42,23 @@ class Attempt:
         self.outputs: dict[str, Any] = {}
         """These two are the latest batch's. In hooks they stand in for those of other replicas."""
 
-    def train(self, share: Any, first_batch_idx: int, weight: int) -> None:
+    def train(self, batches: Iterator[Batch]) -> None:
         trainer = self._trainer
-        for batch in share:
-            share.weigh(weight)  # Lightning gives a short batch the weight of a full one
+        for batch, batch_idx, counts, is_last in batches:
             batch = trainer.precision_plugin.convert_input(batch)
             batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
             batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
-            batch_idx, stopping = first_batch_idx + share.index, trainer.should_stop
+            was_stopping = trainer.should_stop
             with (
                 self._results.noting(batch) as notes,
                 self._metrics.apart() as updates,
-                self._at(batch_idx),
+                self._at(batch_idx, is_last),
             ):
                 self.batch, self.outputs = batch, self._run(batch, batch_idx)
-            if share.weight:
+            stops, trainer.should_stop = trainer.should_stop, was_stopping
+            if counts:
                 scalars = {name: value for name, value in self.outputs.items() if _is_scalar(value)}
-                self.reports.append(Report(batch_idx, notes, updates, scalars, trainer.should_stop))
-            trainer.should_stop = stopping
+                self.reports.append(Report(batch_idx, is_last, notes, updates, scalars, stops))
 
     def finish_gradients(self, batches: int) -> None:
         if batches != self._factor:
@@ -66,11 +67,11 @@ class Attempt:
                     parameter.grad.mul_(batches / self._factor)
 
     @contextmanager
-    def _at(self, batch_idx: int) -> Iterator[None]:
+    def _at(self, batch_idx: int, is_last: bool) -> Iterator[None]:
         """For code that reads `trainer.is_last_batch` and the like."""
         progress = self._loop.batch_progress
         ahead, was_last = batch_idx + 1 - progress.current.ready, progress.is_last_batch
-        progress.increment_by(ahead, batch_idx + 1 == self._trainer.num_training_batches)
+        progress.increment_by(ahead, is_last)
         try:
             yield
         finally:

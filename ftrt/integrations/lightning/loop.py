@@ -15,7 +15,6 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-import ftrt
 from ftrt.integrations.lightning import data, limits
 from ftrt.integrations.lightning.agreement import Gatherer
 from ftrt.integrations.lightning.attempt import Attempt, Report
@@ -29,7 +28,7 @@ logger = logging.getLogger("ftrt")
 
 
 class FitLoop(_FitLoop):
-    loader: ftrt.ElasticLoader
+    source: data.Indexed | data.Streamed
     _data_fetcher: Any
 
     def __init__(self, stock: _FitLoop, strategy: "Strategy") -> None:
@@ -54,8 +53,7 @@ class FitLoop(_FitLoop):
         if self._combined_loader is not None and self._data_fetcher and self.max_batches:
             self._data_fetcher.teardown()  # Lightning has started its workers
             self._data_fetcher = None
-            given = data.check_loaders(self._combined_loader.flattened)
-            self.loader = data.elastic(trainer, given)
+            self.source = data.source_of(trainer, self._combined_loader.flattened)
 
     def on_save_checkpoint(self) -> dict[str, Any]:
         ours = {"ftrt": self._state.of_epoch()} if self._state else {}
@@ -81,7 +79,7 @@ class FitLoop(_FitLoop):
 
         # Asking for a share is where a heal or a Checkpointer may replace the whole state. A job
         # that stops early asks once more too, so that a checkpoint that is due gets written.
-        for share in self.loader:
+        for share in self.source.loader:
             with strategy.together():
                 if not self._ready_for_step():
                     break
@@ -163,22 +161,26 @@ class FitLoop(_FitLoop):
             Attempt(trainer, self.results, self.metrics),
             strategy.manager.current_step(),
         )
-        attempt.train(share, first, self.loader.batch_size)
+        attempt.train(self.source.batches(share, first))
         replicas = self.gatherer.gather_and_vote((strategy.writer.claim(), attempt.reports))
-        places = range(first, min(first + self._per_step, self.max_batches))
         if replicas is None and strategy.manager.current_step() == step:
             return None
         if replicas is None:  # on_bad_batch has skipped it: as if training_step had returned None
             trainer.lightning_module.zero_grad()
-            return attempt, [Report(place, [], {}, {}, False) for place in places]
+            places = range(first, min(first + self._per_step, self.max_batches))
+            return attempt, [
+                Report(p, p + 1 == self.max_batches, [], {}, {}, False) for p in places
+            ]
         claims = [ranks[0][0] for ranks in replicas]
         chosen = claims.index(max(claims)) == strategy.manager.participating_rank()
         strategy.writer.after_step(chosen)
         self._warn_of_idle_ranks(len(replicas) * trainer.world_size)
         reports = [Report(*report) for ranks in replicas for _, own in ranks for report in own]
         reports.sort(key=lambda report: report.batch_idx)
-        if (reported := [report.batch_idx for report in reports]) != list(places):
-            raise RuntimeError(f"the step has the batches {list(places)}, but {reported} were run")
+        reported = [report.batch_idx for report in reports]
+        end = reported[-1] + 1 if reports[-1].is_last else first + self._per_step
+        if reported != list(range(first, end)):
+            raise RuntimeError(f"the step has the batches {first} to {end - 1}, but ran {reported}")
         return attempt, reports
 
     def _zero_grad(self, batch_idx: int) -> None:
@@ -207,7 +209,7 @@ class FitLoop(_FitLoop):
         for report in reports:
             if report.batch_idx < progress.current.ready:  # the job resumed in mid-step
                 continue
-            progress.is_last_batch = report.batch_idx + 1 == self.max_batches
+            progress.is_last_batch = report.is_last
             progress.increment_ready()
             progress.increment_started()
             self.results.batch = attempt.batch

@@ -75,16 +75,15 @@ class State:
             count.ready = count.started
         if batches.current.processed >= loop.max_batches:
             batches.is_last_batch = True
-        if batches.current.completed == batches.current.processed and batches.is_last_batch | (
-            batches.current.processed % per_step == 0
-        ):
+        steps, spare_batches = divmod(batches.current.processed, per_step)
+        step_is_over = batches.is_last_batch or not spare_batches
+        if step_is_over and batches.current.completed == batches.current.processed:
             loop.epoch_loop._batches_that_stepped = self._trainer.global_step
         self._settle()
-        steps_per_epoch = -(-int(loop.max_batches) // per_step)
-        position = epochs.current.started * steps_per_epoch
-        if epochs.current.started and not batches.is_last_batch:
-            position += batches.current.processed // per_step - steps_per_epoch
-        loop.loader.load_state_dict(loop.loader.state_dict() | {"position": position})
+        if batches.is_last_batch or not epochs.current.started:
+            loop.source.seek(epochs.current.started, 0)
+        else:
+            loop.source.seek(epochs.current.started - 1, steps)
         step = {"step": self._trainer.global_step, "batches_committed": 0}
         self._strategy.manager.load_state_dict(step)
 
@@ -115,6 +114,7 @@ class State:
             "should_stop": trainer.should_stop,
             "zeroed_at": loop.zeroed_at,
             "width": loop.gatherer.width,
+            "origin": loop.source.origin,
             "versions": self._strategy.writer.state_dict(),
             "savers": [
                 {key: getattr(saver, key, None) for key in _LEFT_OUT_BY_MODEL_CHECKPOINT}
@@ -139,6 +139,8 @@ class State:
         ours = checkpoint.pop("ftrt")
         trainer.should_stop = ours["should_stop"]
         loop.zeroed_at, loop.gatherer.width = ours["zeroed_at"], ours["width"]
+        if ours["origin"] is not None:
+            loop.source.seek(*ours["origin"])
         self._strategy.writer.load_state_dict(ours["versions"])
         for saver, state in zip(self._savers, ours["savers"], strict=False):
             vars(saver).update(state)

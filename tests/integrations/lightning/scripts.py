@@ -16,7 +16,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import ftrt
 from ftrt.integrations.lightning import Strategy
@@ -222,6 +222,56 @@ def training_loader():
     return DataLoader(samples(38, seed=0), batch_size=4)
 
 
+class UnevenBatches:
+    """Ten batches of two to five samples, in another order in each epoch."""
+
+    def __init__(self):
+        self.sampler = torch.utils.data.DistributedSampler(range(38), num_replicas=1, rank=0)
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        order = iter(self.sampler)
+        return ([next(order) for _ in range(2 + batch % 4)] for batch in range(10))
+
+
+def sampled_loader():
+    return DataLoader(samples(38, seed=0), batch_sampler=UnevenBatches())
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(*samples(38, seed=0).tensors, strict=True)
+
+
+def streaming_loader():
+    return DataLoader(Stream(), batch_size=4)
+
+
+class Shuffling(IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(38).tolist())
+
+
+class Counter(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.times_trained = nn.Parameter(torch.zeros(38))
+
+    def training_step(self, batch):
+        return -self.times_trained[batch].sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.trainer.accumulate_grad_batches)
+
+
+def count_shuffled(fault):
+    trainer = new_trainer(strategy=Strategy(), max_epochs=4, callbacks=[Faults(*fault)])
+    trainer.fit(module := Counter(), DataLoader(Shuffling(), batch_size=4, num_workers=1))
+    return module.times_trained.tolist()
+
+
 def fit(
     fault=(),
     schedule="step",
@@ -305,6 +355,14 @@ class SkipsTheEpoch(Classifier):
         return -1
 
 
+class ReadOnce(IterableDataset):
+    def __init__(self):
+        self.samples = iter(Stream())
+
+    def __iter__(self):
+        yield from self.samples
+
+
 class SavesAnObject(L.Callback):
     def state_dict(self):
         return {"when": fractions.Fraction(1, 2)}
@@ -336,6 +394,7 @@ def refusals():
         "fractions.Fraction": with_callback(SavesAnObject()),
         "several training loaders": {"loader": [loader, loader]},
         "a generator as the training loader": {"loader": (batch for batch in loader)},
+        "other samples when it is read again": {"loader": DataLoader(ReadOnce(), batch_size=4)},
         "a second fit": {"fits": 2, "limit_train_batches": 0},
     }
     errors = {}

@@ -93,6 +93,28 @@ def test_a_step_that_is_bad_in_every_replica_can_be_skipped(run):
     assert ranks[0]["metrics"] == pytest.approx(stock["metrics"], abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("loader", "limit"),
+    [("sampled_loader", 9), ("streaming_loader", 1.0)],
+    ids=["sampler", "stream"],
+)
+def test_other_kinds_of_data_give_the_same_steps_through_a_kill_and_a_resume(run, loader, limit):
+    options = {"loader": loader, "max_epochs": 4, "limit_train_batches": limit, "schedule": "epoch"}
+    options["saving"] = {"every_n_train_steps": 4, "save_top_k": -1, "filename": "{step}"}
+    stock = run.stock(**options)
+    ranks = run.job(replicas=2, fault=("backward", 4), **options)
+    assert_one_left_and_came_back(ranks, replicas=2)
+    assert_same_run(run, ranks, stock)
+    (path,) = (run.directory / "job").glob("**/step=4.ckpt")
+    ranks = run.job(folder="resumed", replicas=2, fault=("backward", 5), ckpt_path=path, **options)
+    assert_same_result(ranks, stock)
+
+
+def test_a_stream_that_shuffles_itself_trains_each_sample_once_an_epoch(run):
+    for counts in run.job("count_shuffled", replicas=2, fault=("backward", 4)):
+        assert counts == pytest.approx([4] * 38)
+
+
 def test_with_two_ranks_in_a_replica(run):
     options = {"max_epochs": 6, "saving": {"save_last": "link", "every_n_train_steps": 4}}
     stock = run.stock(**options)
