@@ -131,7 +131,9 @@ def test_a_restarted_lighthouse_does_not_wait_for_a_member_that_cannot_reach_it(
     for world in jobs():
         world.kill_lighthouse()
         world.train(1)
-        world.replicas[0].ranks[0].cut = True
+        leader = world.replicas[0].ranks[0]
+        world.run_until(lambda own=leader: own.connection is None, 0, "it sees the close")
+        leader.cut = True
         world.restart_lighthouse()
         world.dial()
         world.train(3, within_s=A_FEW_STEPS_S)

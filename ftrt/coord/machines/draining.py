@@ -71,8 +71,10 @@ class ReplicaDrain:
             self.said.append(message)
             self._to_ranks(message)
 
-    def offered(self, rank: int, point: int) -> None:
-        self._offers[rank] = point
+    def offered(self, rank: int, point: int, begun: int) -> None:
+        """`begun`: a rank may have got its answer, and begun a step, since it made its offer."""
+        if not self.is_agreed:
+            self._offers[rank] = max(point, begun)
         self.say(Drain("signal"))  # one rank waits now, so no other may put its offer off
         if self.is_agreed:
             self.say(LeaveAt(max(self._offers.values())))

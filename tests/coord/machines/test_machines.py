@@ -278,6 +278,15 @@ def test_a_rank_that_missed_its_answer_gets_the_same_one_and_then_the_abort():
     assert (answer, abort.roster_id) == (train, "L-1")
 
 
+def test_ranks_leave_after_a_step_that_one_began_once_it_had_offered_to_leave():
+    replica = replica_of_two()
+    for rank in (0, 1):
+        replica.from_rank(rank, m.Ask(1, at(7), True))
+    replica.from_rank(0, m.CanLeave(0))
+    replica.from_lighthouse(m.Train(1, "L-1", 1, roster("L-1", "ab")))
+    assert (1, m.LeaveAt(1)) in replica.from_rank(1, m.CanLeave(0))
+
+
 def test_rank_0_hears_that_the_job_is_over_only_when_every_rank_can():
     replica, over = replica_of_two(joined=1), m.Finished("job")
     assert replica.from_lighthouse(over) == []
