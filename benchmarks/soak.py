@@ -5,9 +5,10 @@ import random
 import shutil
 import signal
 import tempfile
+import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -40,16 +41,21 @@ def is_level(early: Footprint, late: Footprint) -> bool:
     return late[0] <= early[0] and late[1] <= early[1] and late[2] <= early[2] + 16
 
 
-def soak_one(name: str, directory: Path, total: int, seed: int) -> tuple[Outcome, Row]:
+def soak_one(
+    name: str, directory: Path, total: int, seed: int, stop: threading.Event
+) -> tuple[Outcome, Row] | None:
     size, ranks, part = JOBS[name]
     count = round(total * part)
     directory.mkdir()
     with Soak(directory, size, ranks, seed) as soak:
         soak.leave_one()  # a donor's first heal starts its server, which is no leak
-        for quarter in range(1, 5):
-            soak.strike(count * quarter // 4)
-            print(f"{name}: {count * quarter // 4} faults", flush=True)
-            if quarter == 1:
+        for dealt in range(1, count + 1):
+            if stop.is_set():
+                return None
+            soak.strike(dealt)
+            if dealt % 25 == 0:
+                print(f"{name}: {dealt} faults", flush=True)
+            if dealt == count // 4:
                 early = footprint(soak)
         # A group that was abandoned while it dialled keeps its threads for some seconds.
         deadline = time.monotonic() + 20
@@ -67,15 +73,23 @@ def soak_one(name: str, directory: Path, total: int, seed: int) -> tuple[Outcome
 
 def soak_rows(directory: Path, total: int, seed: int) -> list[Row]:
     """A wrong weight or loss, a hang, or the end of a replica that no fault ended raises."""
+    stop = threading.Event()
     with ThreadPoolExecutor(len(JOBS)) as pool:
         runs = {
-            name: pool.submit(soak_one, name, directory / name.partition(",")[0], total, seed + n)
+            name: pool.submit(
+                soak_one, name, directory / name.partition(",")[0], total, seed + n, stop
+            )
             for n, name in enumerate(JOBS)
         }
-    rows, hits, dropped = [], Counter(), 0
-    for name, run in runs.items():
-        outcome, footprint_row = run.result()
+        try:
+            wait(runs.values(), return_when=FIRST_EXCEPTION)
+        finally:
+            stop.set()  # after Ctrl-C too, so that each job ends its processes and namespaces
+    results = {name: run.result() for name, run in runs.items()}
+    rows, hits, dropped, redone = [], Counter(), 0, 0
+    for name, (outcome, footprint_row) in results.items():
         hits, dropped = hits + outcome.hits, dropped + outcome.dropped
+        redone += outcome.redone
         kinds = ", ".join(f"{count} {kind}" for kind, count in outcome.hits.most_common())
         rows += [
             Row(
@@ -85,7 +99,7 @@ def soak_rows(directory: Path, total: int, seed: int) -> list[Row]:
                 "lighthouse besides",
             ),
             Row(
-                f"{name}: largest error in the weights and {outcome.steps} logged losses",
+                f"{name}: largest error in the weights, and in {outcome.steps} losses and norms",
                 f"{outcome.error:.0e}",
                 "one plain process, in float64",
                 target=f"≤ {TOLERANCE:.0e}",
@@ -95,7 +109,7 @@ def soak_rows(directory: Path, total: int, seed: int) -> list[Row]:
         ]
     ratio = dropped / hits.total()
     measure = "Steps that several replicas dropped, over faults"
-    counts = f"{dropped} steps", f"{hits.total()} faults"
+    counts = f"{dropped} steps; the job had to begin {redone} anew", f"{hits.total()} faults"
     return [*rows, Row(measure, *counts, f"{ratio:.3f}", "≤ 0.05", ratio <= 0.05)]
 
 

@@ -25,9 +25,11 @@ class Outcome:
     """Of the lighthouse, on top of the faults."""
     steps: int
     dropped: int
-    """Steps that several replicas dropped."""
+    """Steps that several replicas dropped. Two victims of two faults are several."""
+    redone: int
+    """Steps that every replica that committed them had dropped first."""
     error: float
-    """The largest, in any weight or logged loss."""
+    """The largest, in any weight, logged loss or gradient norm."""
 
 
 class Soak(contextlib.ExitStack):
@@ -128,25 +130,28 @@ class Soak(contextlib.ExitStack):
         news = [(index, n) for index, ranks, _ in lives for told in ranks for n in told]
         commits = [n for _, n in news if n.kind == "commit"]
         steps = max(n.step for n in commits) + 1
-        wanted, losses = training.one_process(steps)
+        wanted, logs = training.one_process(steps)
         assert {n.step for n in commits} == set(range(steps)), "some step's loss was never logged"
+        errors = []
         for n in sorted(commits, key=lambda n: n.step):
-            right = abs(n.loss - losses[n.step]) <= TOLERANCE
-            assert right, f"step {n.step} logged {n.loss}, and one process {losses[n.step]}"
+            errors += [abs(one - other) for one, other in zip(n.logged, logs[n.step], strict=True)]
+            right = all(error <= TOLERANCE for error in errors[-2:])
+            assert right, f"step {n.step} logged {n.logged}, and one process {logs[n.step]}"
         torch.testing.assert_close(weights, [weights[0]] * len(weights), rtol=0, atol=0)
         torch.testing.assert_close(weights[0], wanted, rtol=0, atol=TOLERANCE)
-        errors = [float((weights[0][key] - wanted[key]).abs().max()) for key in wanted]
-        droppers = defaultdict(set)
+        errors += [float((weights[0][key] - wanted[key]).abs().max()) for key in wanted]
+        droppers, committers = defaultdict(set), defaultdict(set)
         for index, n in news:
-            if n.kind == "drop":
-                droppers[n.step].add(index)
+            if n.kind in ("drop", "commit"):
+                (droppers if n.kind == "drop" else committers)[n.step].add(index)
         return Outcome(
             Counter(kind for kind, _ in self._hits),
             self.during(),
             self._outages,
             steps,
             sum(len(indices) > 1 for indices in droppers.values()),
-            max(*errors, *(abs(n.loss - losses[n.step]) for n in commits)),
+            sum(committers[step] <= indices for step, indices in droppers.items()),
+            max(errors),
         )
 
     def during(self):

@@ -131,7 +131,7 @@ class Job(contextlib.ExitStack):
     def finish(self):
         """Returns every rank's weights."""
         self.await_everyone()
-        last = self.step() + 30
+        last = self.step() + 10
         (self.directory / "next").write_text(str(last))
         (self.directory / "next").rename(self.directory / "last")
         weights = [rank.result() for replica in self.replicas.values() for rank in replica.ranks]

@@ -39,7 +39,8 @@ class News(NamedTuple):
     at: float
     step: int = 0
     replicas: int = 0
-    loss: float = math.nan
+    logged: tuple[float, ...] = ()
+    """The step's loss, and its gradient's norm, since clipping would hide a wrong scale."""
 
 
 def report(kind, *facts):
@@ -70,19 +71,19 @@ def token_mean(model, x, y, mask):
 
 
 def one_process(steps):
-    """The weights, and each step's loss."""
-    model, losses = new_model(), []
+    """The weights, and what each step logs."""
+    model, logs = new_model(), []
     sgd, schedule = new_optimizer(model)
     parts = [tensor.split(BATCH_SIZE * BATCHES_PER_STEP) for tensor in dataset().tensors]
     for step in range(steps):
         sgd.zero_grad()
         loss = token_mean(model, *(part[step % len(part)] for part in parts))
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.12)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.12)
         sgd.step()
         schedule.step()
-        losses.append(loss.item())
-    return model.state_dict(), losses
+        logs.append((loss.item(), norm.item()))
+    return model.state_dict(), logs
 
 
 class ReportingTransport(HTTPTransport):
@@ -172,8 +173,8 @@ def _loop(manager, module, sgd, schedule, directory, poison, is_slow):
             share.record(loss=loss)
             time.sleep(SLOW_BATCH_S if is_slow(step) else BATCH_S)
             loss.backward()
-        nn.utils.clip_grad_norm_(module.parameters(), 0.12)
+        norm = whole(nn.utils.clip_grad_norm_(module.parameters(), 0.12)).item()
         if optimizer.step():
-            report("commit", step, manager.num_participants(), share.means["loss"])
+            report("commit", step, manager.num_participants(), (share.means["loss"], norm))
         else:
             report("drop", step)
