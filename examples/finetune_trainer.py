@@ -56,7 +56,6 @@ args = TrainingArguments(
     per_device_train_batch_size=options.batch_size,
     per_device_eval_batch_size=options.batch_size,
     gradient_accumulation_steps=options.batches_per_step,  # the replicas divide these
-    train_sampling_strategy="sequential",
     learning_rate=1e-3,
     warmup_steps=0.1,
     logging_steps=1,

@@ -10,6 +10,7 @@ import torch
 
 import ftrt
 from ftrt.integrations.transformers.base import replaced
+from ftrt.integrations.transformers.data import Batch, Mark
 
 Sums = dict[str, Any]
 
@@ -73,11 +74,14 @@ class StepCounts:
     def __init__(self, trainer: Any, reports: bool) -> None:
         self._trainer = trainer
         self.flops, self.tokens, self.reporters = 0.0, 0.0, float(reports)
+        self.mark: Mark | None = None
         self.metrics: Sums = defaultdict(float)
 
     @contextlib.contextmanager
-    def batch(self, inputs: Any, is_padding: bool) -> Iterator[None]:
-        trainer, state = self._trainer, self._trainer.state
+    def batch(self, batch: Batch, is_padding: bool) -> Iterator[None]:
+        trainer, state, inputs = self._trainer, self._trainer.state, batch.inputs
+        self.mark = self.mark if is_padding else batch.mark
+        is_padding = is_padding or batch.is_filler
         if not is_padding:
             self.flops += trainer.floating_point_ops(inputs)
             with (
@@ -95,12 +99,16 @@ class StepCounts:
         """Over every rank of the job. The result holds only if the step commits."""
         accelerator, names = self._trainer.accelerator, sorted(self.metrics)
         checksum = zlib.crc32(repr(names).encode())
-        own = [self.flops, self.tokens, self.reporters, 1, checksum, *map(self.metrics.get, names)]
+        mark = [1, *self.mark] if self.mark else [0] * 4
+        own = [self.flops, self.tokens, self.reporters, *mark, 1, checksum]
+        own += [self.metrics[name] for name in names]
         sums = torch.tensor((own + [0] * _SLOTS)[:_SLOTS], dtype=torch.float64)
         sums = sums.to(accelerator.device)
         if accelerator.num_processes > 1:
             torch.distributed.all_reduce(sums)
         manager.allreduce(sums, reduce_op=torch.distributed.ReduceOp.SUM).wait()
-        self.flops, self.tokens, self.reporters, ranks, checksums, *metrics = sums.tolist()
+        self.flops, self.tokens, self.reporters, marks, *rest = sums.tolist()
+        self.mark = Mark(*(round(value / marks) for value in rest[:3])) if marks else None
+        ranks, checksums, *metrics = rest[3:]
         if checksums == ranks * checksum:  # or else each replica logs those of its own batches
             self.metrics.update(zip(names, metrics, strict=False))

@@ -1,11 +1,13 @@
 """Turns the Trainer's DataLoader into steps that any replica can train on."""
 
+import abc
 import math
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader
 
 import ftrt
 
@@ -29,65 +31,132 @@ def whole_batch_sampler(dataloader: Any) -> Any:
     return sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
 
 
-class Epochs:
-    """The steps of a dataset that has a length."""
+class Mark(NamedTuple):
+    """Where a stream stands after a step. Only the ranks that have read that step know it."""
 
-    def __init__(self, args: Any, dataloader: Any) -> None:
-        if isinstance(dataloader.dataset, IterableDataset):
-            raise ValueError("ftrt's Trainer does not support an IterableDataset")
+    epoch: int
+    batches_done: int
+    ends_epoch: int
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    of_step: int
+    """How many batches its step has."""
+    is_filler: bool = False
+    mark: Mark | None = None
+
+
+class Steps(abc.ABC):
+    loader: Any
+
+    def __init__(self, args: Any, dataloader: Any, batches: int | None) -> None:
+        """`batches` are those of an epoch, if that is known."""
         self._args, self._dataloader = args, dataloader
-        self._batches = whole_batch_sampler(dataloader)
-        if not isinstance(self._batches.sampler, RandomSampler | SequentialSampler):
-            raise ValueError("ftrt's Trainer does not support group_by_length or other samplers")
         self.batches_per_step: int = args.gradient_accumulation_steps * args.world_size
-        self.steps_per_epoch = max(math.ceil(len(self._batches) / self.batches_per_step), 1)
+        self._batches_per_epoch: int = batches or args.max_steps * self.batches_per_step
+        self.steps_per_epoch = max(math.ceil(self._batches_per_epoch / self.batches_per_step), 1)
         if args.max_steps > 0:
             self.steps: int = args.max_steps
             self.samples = self.steps * self.batches_per_step * args.train_batch_size
         else:
             self.steps = math.ceil(args.num_train_epochs * self.steps_per_epoch)
             self.samples = len(dataloader.dataset) * args.num_train_epochs
-        self.epochs = math.ceil(self.steps / self.steps_per_epoch)
+        self.epochs = math.ceil(self.steps / self.steps_per_epoch) if batches else sys.maxsize
+
+    @abc.abstractmethod
+    def open(self, manager: "ftrt.Manager", on_bad_batch: Any) -> None:
+        """Make the loader."""
+
+    @abc.abstractmethod
+    def first_batches(self) -> Iterator[Any]:
+        """The same in every rank, to try the model on."""
+
+    @abc.abstractmethod
+    def unpack(self, given: Any) -> Batch:
+        """What a share gave."""
+
+    @property
+    @abc.abstractmethod
+    def epoch(self) -> int:
+        """That of the coming step."""
+
+    @abc.abstractmethod
+    def after_step(self, mark: Mark | None) -> float:
+        """Gives the epochs that have been trained, as `TrainerState` counts them."""
+
+    @abc.abstractmethod
+    def end_epoch(self) -> None: ...
+
+    @abc.abstractmethod
+    def resume(self, step: int, saved: dict[str, Any] | None) -> None:
+        """`saved` has this object's state and its loader's, if the checkpoint does."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Epochs(Steps):
+    """Of a dataset that can be indexed, in the order of the Trainer's own sampler."""
+
+    def __init__(self, args: Any, dataloader: Any) -> None:
+        self._sampler = whole_batch_sampler(dataloader)
+        if not len(self._sampler):
+            raise ValueError(
+                f"train_dataset gives no batch: it has {len(dataloader.dataset)} samples"
+            )
+        super().__init__(args, dataloader, len(self._sampler))
 
     def open(self, manager: "ftrt.Manager", on_bad_batch: Any) -> None:
-        args, batches = self._args, self._batches
         self.loader = ftrt.ElasticLoader(
             manager,
             self._dataloader.dataset,
-            batches.batch_size,
+            None,
             self.batches_per_step,
             max(self.epochs, 1),
-            shuffle=isinstance(batches.sampler, RandomSampler),
-            seed=args.seed,
-            drop_last=batches.drop_last,
+            seed=self._args.seed,
+            batch_sampler=self._sampler,
             on_bad_batch=on_bad_batch,
             **loading_options(self._dataloader),
         )
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
-
-    @property
-    def epoch(self) -> float:
-        """How many epochs have been trained, as `TrainerState` counts them."""
-        whole, steps = divmod(int(self.loader.state_dict()["position"]), self.steps_per_epoch)
-        return whole + steps * self.batches_per_step / len(self._batches)
-
-    @property
-    def batches_of_step(self) -> int:
-        done = self.loader.state_dict()["position"] % self.steps_per_epoch * self.batches_per_step
-        return int(min(self.batches_per_step, len(self._batches) - done))
-
     def first_batches(self) -> Iterator[Any]:
-        """The same in every rank, for a look at the loss."""
         dataset, size = self._dataloader.dataset, self._args.train_batch_size
         return iter(DataLoader(dataset, size, collate_fn=self._dataloader.collate_fn))
 
-    def end_epoch(self) -> None:
-        self._seek(math.ceil(self.epoch) * self.steps_per_epoch)
+    def unpack(self, given: Any) -> Batch:
+        done = self._position % self.steps_per_epoch * self.batches_per_step
+        return Batch(given, min(self.batches_per_step, self._batches_per_epoch - done))
 
-    def resume(self, step: int) -> None:
-        self._seek(step - step % self.steps_per_epoch if self._args.ignore_data_skip else step)
+    @property
+    def epoch(self) -> int:
+        return self._position // self.steps_per_epoch
+
+    def after_step(self, mark: Mark | None) -> float:
+        whole, steps = divmod(self._position, self.steps_per_epoch)
+        return whole + steps * self.batches_per_step / self._batches_per_epoch
+
+    def end_epoch(self) -> None:
+        self._seek(math.ceil(self._position / self.steps_per_epoch) * self.steps_per_epoch)
+
+    def resume(self, step: int, saved: dict[str, Any] | None) -> None:
+        if saved is not None:
+            self.loader.load_state_dict(saved["loader"])
+        else:
+            self._seek(step - step % self.steps_per_epoch * self._args.ignore_data_skip)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # the loader has it all
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    @property
+    def _position(self) -> int:
+        return int(self.loader.state_dict()["position"])
 
     def _seek(self, position: int) -> None:
         self.loader.load_state_dict(self.loader.state_dict() | {"position": position})

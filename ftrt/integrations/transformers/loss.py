@@ -16,6 +16,7 @@ from transformers import set_seed
 
 from ftrt.integrations.transformers import counts
 from ftrt.integrations.transformers.base import replaced
+from ftrt.integrations.transformers.data import Batch
 
 logger = logging.getLogger("ftrt")
 
@@ -59,18 +60,16 @@ def _loss(trainer: Any, inputs: Any, items: Any) -> Any:
 
 
 @contextlib.contextmanager
-def weighed(trainer: Any, share: Any, inputs: Any, summed: int | None) -> Iterator[Any]:
-    """Around a `training_step`, whose `num_items_in_batch` it gives.
-
-    `summed` is the step's number of batches, or None if the loss divides by the items.
-    """
-    items, backward, recorded = count_items(trainer, inputs), trainer.accelerator.backward, False
-    trainer.current_gradient_accumulation_steps = summed or 1
-    share.weigh(1 if summed or items is None else items)
+def weighed(trainer: Any, share: Any, batch: Batch, by_items: bool) -> Iterator[Any]:
+    """Around a `training_step`, whose `num_items_in_batch` it gives."""
+    items, backward = count_items(trainer, batch.inputs), trainer.accelerator.backward
+    summed, recorded = 1 if by_items else batch.of_step, False
+    trainer.current_gradient_accumulation_steps = summed
+    share.weigh(0 if batch.is_filler else items if by_items and items is not None else 1)
 
     def record_and_backward(loss: torch.Tensor, **kwargs: Any) -> None:
         nonlocal recorded
-        loss = loss * summed if summed else loss  # the share takes the mean
+        loss = loss * summed  # the share takes the mean
         if not recorded:
             recorded = True
             share.record(loss=loss)

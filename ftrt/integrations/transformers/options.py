@@ -14,6 +14,16 @@ def check(args: Any, model: Any) -> None:
         raise ValueError(f"ftrt's Trainer does not support {'; nor '.join(refusals)}")
 
 
+def check_dataloader(dataloader: Any) -> None:
+    """It may be a subclass's."""
+    has_batches = getattr(dataloader, "batch_sampler", None) is not None
+    if not (has_batches and hasattr(dataloader, "dataset")):
+        raise ValueError(
+            "ftrt's Trainer does not support a get_train_dataloader whose result has no dataset "
+            "and batch_sampler: return a DataLoader that makes the batches"
+        )
+
+
 def _refusals(args: Any, model: Any) -> Iterator[tuple[str, str]]:
     if args.deepspeed or args.deepspeed_plugin is not None:
         yield "deepspeed", _USE_FSDP

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import logging
 import math
 import os
@@ -16,18 +17,21 @@ from accelerate import DistributedType, PartialState
 from accelerate.utils import FullyShardedDataParallelPlugin
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import IterableDataset
 from transformers.optimization import GreedyLR
 from transformers.trainer import TRAINER_STATE_NAME
 
 import ftrt
 from ftrt.integrations.transformers import options
+from ftrt.integrations.transformers.base import replaced
 from ftrt.integrations.transformers.callbacks import Callbacks
 from ftrt.integrations.transformers.counts import StepCounts, collecting_metrics, give_metrics
-from ftrt.integrations.transformers.data import Epochs
+from ftrt.integrations.transformers.data import Batch, Epochs
 from ftrt.integrations.transformers.evaluation import Evaluating
 from ftrt.integrations.transformers.loss import count_items, divides_by_items, weighed
 from ftrt.integrations.transformers.progress import Progress
 from ftrt.integrations.transformers.saving import EXTRAS_NAME, Saving, newest_of_this_job
+from ftrt.integrations.transformers.stream import Stream
 
 logger = logging.getLogger("ftrt")
 
@@ -101,8 +105,12 @@ class TrainerMixin(Saving, Evaluating):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> Any:
         self.accelerator.free_memory()
-        dataloader = self.get_train_dataloader()
-        data = self._data = Epochs(args, dataloader)
+        # So that Accelerate leaves an iterable dataset whole.
+        with replaced(self.accelerator.dataloader_config, dispatch_batches=None):
+            dataloader = self.get_train_dataloader()
+        options.check_dataloader(dataloader)
+        kind = Stream if isinstance(dataloader.dataset, IterableDataset) else Epochs
+        data = self._data = kind(args, dataloader)
         self._init_training_state(
             data.steps, data.steps_per_epoch, data.epochs, resume_from_checkpoint, trial
         )
@@ -146,6 +154,7 @@ class TrainerMixin(Saving, Evaluating):
             "optimizer": self.optimizer.optimizer,
             "scheduler": self.lr_scheduler,
             "trainer": self._progress,
+            "data": self._data,
         }
         if self.accelerator.scaler is not None:
             state["scaler"] = self.accelerator.scaler
@@ -170,30 +179,34 @@ class TrainerMixin(Saving, Evaluating):
         assert self.manager is not None
         return {
             "manager": self.manager.state_dict(),
-            "trainer": self._progress.state_dict(),
+            # As JSON, like the stock state, since PyTorch would not load NumPy's numbers safely.
+            "trainer": json.dumps(self._progress.state_dict()),
+            "data": self._data.state_dict(),
             "loader": self._data.loader.state_dict(),
         }
 
     def _resume(self, manager: "ftrt.Manager", checkpoint: Path) -> None:
         """The stock Trainer has loaded the rest."""
-        if self._own_checkpoint:
+        step, extras = self.state.global_step, None
+        # A new job may have other data or batches. Only a stream is costly to find a place in.
+        skips = isinstance(self._data, Stream) and not self.args.ignore_data_skip
+        if self._own_checkpoint or (skips and (checkpoint / EXTRAS_NAME).exists()):
             extras = torch.load(checkpoint / EXTRAS_NAME, weights_only=True)
-            self._progress.load_state_dict(extras["trainer"])
-            self._data.loader.load_state_dict(extras["loader"])
+        self._data.resume(step, extras)
+        if self._own_checkpoint and extras:
+            self._progress.load_state_dict(json.loads(extras["trainer"]))
             manager.load_state_dict(extras["manager"])
-            return
-        step = self.state.global_step
-        self._data.resume(step)
-        # Replicas that loaded the same checkpoint hold the same state, and need no heal.
-        history = zlib.crc32((checkpoint / TRAINER_STATE_NAME).read_bytes())
-        manager.load_state_dict({"step": step, "batches_committed": 0, "history": history})
+        else:
+            # Replicas that loaded the same checkpoint hold the same state, and need no heal.
+            history = zlib.crc32((checkpoint / TRAINER_STATE_NAME).read_bytes())
+            manager.load_state_dict({"step": step, "batches_committed": 0, "history": history})
 
     # The loop.
 
     def _train_steps(self, manager: "ftrt.Manager") -> None:
         callbacks, progress, state = self.callback_handler, self._progress, self.state
         callbacks.set_reporting(False)
-        for share in self._data:  # here a joiner gets the job's state
+        for share in self._data.loader:  # here a joiner gets the job's state
             if state.global_step == self._initial_global_step:
                 callbacks.set_reporting(manager.participating_rank() == 0)
                 self._warn_of_idle_replicas(manager.num_participants())
@@ -202,7 +215,7 @@ class TrainerMixin(Saving, Evaluating):
             if self.args.eval_on_start and not progress.evaluated_at_start:
                 self._evaluate(None, self._ignored_keys, skip_scheduler=True)
                 progress.evaluated_at_start = True
-            epoch = int(self._data.epoch)
+            epoch = self._data.epoch
             callbacks.begin("on_epoch_begin", epoch)
             callbacks.begin("on_step_begin", state.global_step)
             step = manager.current_step()
@@ -232,13 +245,12 @@ class TrainerMixin(Saving, Evaluating):
         """One attempt at a step, whose loss and counts it adds to the job's. True: apply it."""
         callbacks, state = self.callback_handler, self.state
         counts = StepCounts(self, callbacks.reports)
-        summed = None if self._divides_by_items else self._data.batches_of_step
         self.model.zero_grad()
-        for number, inputs in enumerate(share):
+        for number, batch in enumerate(map(self._data.unpack, share)):
             if number:
                 self.control = callbacks.on_substep_end(self.args, state, self.control)
-            with counts.batch(inputs, is_padding=not share.weight):
-                self._train_batch(share, inputs, summed)
+            with counts.batch(batch, is_padding=not share.weight):
+                self._train_batch(share, batch)
         counts.add_up(manager)
         is_first = manager.participating_rank() == 0
         step, updates = manager.current_step(), manager.should_commit()
@@ -253,12 +265,13 @@ class TrainerMixin(Saving, Evaluating):
         self._tr_loss += loss
         state.total_flos += counts.flops
         state.num_input_tokens_seen += round(counts.tokens)
+        self._epochs_trained = self._data.after_step(counts.mark)
         give_metrics(self, "train", counts.metrics)
         return updates
 
-    def _train_batch(self, share: Any, inputs: Any, summed: int | None) -> None:
-        with self._batch_alone(), weighed(self, share, inputs, summed) as items:
-            self._run_passes(lambda: self.training_step(self.model_wrapped, inputs, items))
+    def _train_batch(self, share: Any, batch: Batch) -> None:
+        with self._batch_alone(), weighed(self, share, batch, self._divides_by_items) as items:
+            self._run_passes(lambda: self.training_step(self.model_wrapped, batch.inputs, items))
 
     def _update(self) -> tuple[Any, float]:
         """Returns the gradients' norm, and the learning rate that was used."""
@@ -285,11 +298,11 @@ class TrainerMixin(Saving, Evaluating):
             )
 
         self.state.global_step += 1
-        self.state.epoch = self._data.epoch
+        self.state.epoch = self._epochs_trained
         announce(self.callback_handler.on_step_end)
-        if self.control.should_epoch_stop:
+        if self.control.should_epoch_stop and not self._is_over():
             self._data.end_epoch()
-        if self._data.epoch >= epoch + 1 or self._is_over():
+        if self._data.epoch > epoch or self._is_over():
             announce(self.callback_handler.on_epoch_end)
 
 

@@ -37,7 +37,6 @@ DEFAULTS = {
     "output_dir": "out",
     "use_cpu": True,
     "disable_tqdm": True,
-    "train_sampling_strategy": "sequential",
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 3,
     "gradient_accumulation_steps": 4,
@@ -189,7 +188,33 @@ def train(trainer, kills=None, resume=None, patience=None):
     }
 
 
-def lm_trainer(lora=False, base=None, backwards=False, **arguments):
+class Rows(torch.utils.data.IterableDataset):
+    """It has no state, and draws on the global generator for what the model never sees."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (sample | {"noise": torch.rand(1)} for sample in self.samples)
+
+
+def streamed(samples, kind):
+    if kind == "plain":
+        return Rows(samples)
+
+    def noted(sample):
+        note("read", restarted=restarted())
+        return sample
+
+    stream = datasets.Dataset.from_list(samples).to_iterable_dataset(num_shards=3).map(noted)
+    return (
+        stream.shuffle(seed=replica() * (kind == "unseeded"), buffer_size=8)
+        if kind != "ordered"
+        else stream
+    )
+
+
+def lm_trainer(lora=False, stream=None, base=None, backwards=False, **arguments):
     model = tiny_llama()
     if lora:
         model = peft.get_peft_model(model, lora_config())
@@ -197,6 +222,8 @@ def lm_trainer(lora=False, base=None, backwards=False, **arguments):
     held_out = [{"input_ids": row[::-1] if backwards else row} for row in rows(20, 1)]
     base = base or (Trainer if in_job() else transformers.Trainer)
     args = TrainingArguments(**DEFAULTS | arguments)
+    if stream:
+        samples, held_out = streamed(samples, stream), Rows(held_out)
     return base(model, args, pad, samples, held_out)
 
 
