@@ -64,4 +64,5 @@ def check_all() -> None:
     for name in ("FTRT_USE_BUCKETIZATION", "FTRT_USE_OTEL", "FTRT_TRIGGER_FR_ON_ABORT"):
         flag(name)
     integer("FTRT_QUORUM_RETRIES")
+    integer("FTRT_AUDIT_EVERY")
     checked("FTRT_MANAGER_PORT", _limits.PORT)

@@ -16,6 +16,10 @@ class StateMismatch(ConfigError):
     """This replica cannot hold the job's state, however often it tries."""
 
 
+class RuntimeTimeoutError(TimeoutError, RuntimeError):
+    """Every timeout of ours. Code that was written for PyTorch's groups catches `RuntimeError`."""
+
+
 class Refused(ConnectionError):
     """A server turned us away, and asking again will not help."""
 

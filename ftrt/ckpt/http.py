@@ -21,7 +21,7 @@ from ftrt.ckpt.http_server import Offer, StateServer
 from ftrt.ckpt.manifest import BadStream
 from ftrt.ckpt.transport import CheckpointTransport, Progress, T, seconds
 from ftrt.comm.streams import wait_for_current_streams
-from ftrt.errors import Refused
+from ftrt.errors import Refused, RuntimeTimeoutError
 
 
 class HTTPTransport(CheckpointTransport[T]):
@@ -52,6 +52,8 @@ class HTTPTransport(CheckpointTransport[T]):
         self._closed = False
         self._prepared: tuple[object, Callable[[int], None] | None] = (None, None)
         self._receives: set[wire.Connections] = set()
+        self._sent: tuple[T, timedelta] | None = None
+        """For `allow_checkpoint`."""
 
     def set_host(self, host: str) -> None:
         with self._lock:
@@ -82,6 +84,7 @@ class HTTPTransport(CheckpointTransport[T]):
         """Offer the state until `disallow_checkpoint`. Copies nothing and returns at once."""
         server, patience = self._listening(), max(seconds(timeout), self._timeout)
         state = self._encode(step, state_dict, patience)
+        self._sent = state_dict, timeout
         # A later joiner of the same export may have begun to read before this call.
         if not server.is_offering(step, state):
             server.offer(Offer(step, state, patience))
@@ -113,6 +116,16 @@ class HTTPTransport(CheckpointTransport[T]):
         if (server := self._server) is not None:
             server.offer(None)
 
+    def allow_checkpoint(self, step: int) -> None:
+        """Offer again, as that of `step`, the state that `send_checkpoint` was last given."""
+        if self._sent is None:
+            raise RuntimeError("there is no state to allow: call send_checkpoint() first")
+        self.send_checkpoint([], step, *self._sent)
+
+    def _forget_state(self) -> None:
+        """An export may be a copy, which should not outlive its heal."""
+        self._sent = None
+
     def prepare_receive(self, into: object | None, progress: Callable[[int], None]) -> None:
         self._prepared = (into, progress)
 
@@ -138,6 +151,7 @@ class HTTPTransport(CheckpointTransport[T]):
     def shutdown(self, wait: bool = True) -> None:
         with self._lock:
             server, self._server, self._closed = self._server, None, True
+        self._forget_state()
         self.abort()
         if server is not None:
             server.close(wait)
@@ -212,7 +226,7 @@ class _Fetch:
             self._connections.check()
             if isinstance(error, TimeoutError):
                 reason = f"timed out, as the donor {silence} for {self._timeout:g} s"
-                raise TimeoutError(f"{asking}: {reason}") from None
+                raise RuntimeTimeoutError(f"{asking}: {reason}") from None
             kind = Refused if isinstance(error, Refused) else ConnectionError
             raise kind(f"{asking}: {error.strerror or error}") from None
 

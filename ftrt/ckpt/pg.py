@@ -21,6 +21,8 @@ from ftrt.ckpt import codec, frames, manifest
 from ftrt.ckpt.decoder import Decoder
 from ftrt.ckpt.manifest import BadStream
 from ftrt.ckpt.transport import CheckpointTransport, Progress, T, seconds
+from ftrt.comm import ProcessGroup
+from ftrt.errors import RuntimeTimeoutError, describe
 
 _TAG = 0x5747
 _FRAME_BYTES = 16 << 20  # with 4 MiB, Gloo on two x86 cores took a third longer
@@ -32,7 +34,8 @@ class PGTransport(CheckpointTransport[T]):
     """Sends state over `pg`, which holds the donor and its joiners.
 
     Args:
-        timeout: the longest silence between frames that either side bears, at least.
+        timeout: the longest silence between frames that either side bears, at least. A call
+            that names no timeout of its own waits as long for the other side to begin.
         device: where `pg` wants its tensors. Those that lie elsewhere go through a small buffer.
         state_dict: returns this replica's state, whose tensors are then received in place.
         allow_pickle: pickle what the codec cannot carry. Both sides must allow it.
@@ -61,7 +64,7 @@ class PGTransport(CheckpointTransport[T]):
         return "process group"
 
     def send_checkpoint(
-        self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta
+        self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta | None = None
     ) -> None:
         """Returns once every joiner has the state or has refused it."""
         unsupported = None
@@ -86,7 +89,9 @@ class PGTransport(CheckpointTransport[T]):
     def prepare_receive(self, into: object | None, progress: Callable[[int], None]) -> None:
         self._prepared = (into, progress)
 
-    def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
+    def recv_checkpoint(
+        self, src_rank: int, metadata: str, step: int, timeout: timedelta | None = None
+    ) -> T:
         prepared, self._prepared = self._prepared, None
         refusal = None
         with self._link(timeout, sending=False) as link:
@@ -126,23 +131,33 @@ class PGTransport(CheckpointTransport[T]):
             if links := [link for link, sends in self._active.items() if sends or not sends_only]:
                 for link in links:
                     link.cut_because = reason
-                self._pg.abort()
+                self._abort_group(reason)
+
+    def _abort_group(self, cause: str) -> None:
+        if isinstance(self._pg, ProcessGroup):
+            self._pg._explain_abort(cause)
+        self._pg.abort()
 
     @contextlib.contextmanager
-    def _link(self, timeout: timedelta, sending: bool) -> Iterator["_Link"]:
+    def _link(self, timeout: timedelta | None, sending: bool) -> Iterator["_Link"]:
+        timeout_s = self._timeout if timeout is None else seconds(timeout)
         # "cuda" becomes "cuda:3", which is what tensors compare with.
-        link = _Link(self._pg, torch.empty(0, device=self._device).device, seconds(timeout))
+        link = _Link(self._pg, torch.empty(0, device=self._device).device, timeout_s)
         with self._lock:
             self._active[link] = sending
         try:
             yield link
             link.check()
         except BaseException as error:
-            self._pg.abort()  # or a receive that is still posted would write later
-            link.check()
-            if isinstance(error, TimeoutError):
+            cause = describe(error)
+            if late := isinstance(error, TimeoutError):
                 other = "a joiner" if sending else "the donor"
-                raise TimeoutError(f"timed out, as {other} was silent ({error})") from error
+                cause = f"timed out, as {other} was silent ({error})"
+            # Or a receive that is still posted would write later.
+            self._abort_group(f"a state transfer ended: {cause}")
+            link.check()
+            if late:
+                raise RuntimeTimeoutError(cause) from error
             if isinstance(error, RuntimeError):
                 raise ConnectionError(f"the state transfer broke off: {error}") from error
             raise
@@ -189,6 +204,16 @@ class _Link:
         return self.recv_now(rank, count, torch.int64).tolist()
 
 
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A timeout is not passed over, since its operation is still posted."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, TimeoutError):
+            raise
+
+
 def _send_frames(link: _Link, ranks: list[int], encoded: codec.Encoded) -> None:
     stages = [frames.Stage(encoded.tensors, link.device) for _ in range(_FRAMES_IN_FLIGHT)]
     flying: deque[list[Any]] = deque()
@@ -199,7 +224,7 @@ def _send_frames(link: _Link, ranks: list[int], encoded: codec.Encoded) -> None:
     for works in flying:
         link.wait(works)
     link.send_numbers(ranks, _TRAILER)
-    with contextlib.suppress(RuntimeError):  # a joiner that has it all may leave first
+    with _unless_gone():  # a joiner that has it all may leave first
         for rank in ranks:
             link.recv_numbers(rank, 1)
 
@@ -224,5 +249,5 @@ def _recv_frames(link: _Link, rank: int, decoder: Decoder, progress: Progress) -
         land()
     if link.recv_numbers(rank, 1) != [_TRAILER]:
         raise BadStream("the state does not end where its manifest says")
-    with contextlib.suppress(RuntimeError):  # the state is whole, even if the donor has gone
+    with _unless_gone():  # the state is whole, even if the donor has gone
         link.send_numbers([rank], 1)

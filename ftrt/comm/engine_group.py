@@ -96,13 +96,18 @@ class EngineGroup(ProcessGroup):
             self._sequence.wait_for_jobs()
             generation.confirm(self._rank, self._size, self._timeout_seconds)
 
-    def abort(self) -> None:
+    def _explain_abort(self, cause: str) -> None:
+        if (generation := self._newest) is not None:
+            generation.abort_cause = generation.abort_cause or cause
+
+    def abort(self, errored: bool = True) -> None:
         sequence, current, newest = self._sequence, self._generation, self._newest
         # A job that fails because `configure` ended its generation must spare the next.
         for generation in (current, None if sequence.is_caller() else newest):
             if generation is not None:
                 generation.poll()
-                generation.abort(Aborted("the process group was aborted"))
+                why = f": {generation.abort_cause}" if generation.abort_cause else ""
+                generation.abort(Aborted(f"the process group was aborted{why}"))
         if current is not None and current.error is not None:
             sequence.close(current.error)
 

@@ -22,7 +22,7 @@ from ftrt.comm._threads import spawn
 from ftrt.comm.flight_recorder import FlightRecorder
 from ftrt.comm.group import value_of
 from ftrt.comm.work import Work
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 
 # How often a wait returns to Python, to see Ctrl-C, and how often timeouts are checked.
 TICK_SECONDS = 0.05
@@ -128,9 +128,9 @@ def _plain(error: Exception, doing: str) -> Exception:
     text = str(error).split("\nException raised from")[0].strip()
     if isinstance(error, ConfigError):
         return ConfigError(text)
-    kinds = (TimeoutError, TypeError, ValueError)
-    default = TimeoutError if re.search("timed out|timeout", text, re.IGNORECASE) else RuntimeError
-    kind = next((kind for kind in kinds if isinstance(error, kind)), default)
+    late = isinstance(error, TimeoutError) or re.search("timed out|timeout", text, re.IGNORECASE)
+    default = RuntimeTimeoutError if late else RuntimeError
+    kind = next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), default)
     return kind(text if text.startswith(doing) else f"{doing} failed: {text}")
 
 
@@ -139,6 +139,8 @@ class Generation:
 
     def __init__(self, engine: Engine) -> None:
         self.error: Exception | None = None
+        self.abort_cause: str | None = None
+        """What the one who is about to abort the group has said of the reason."""
         self.orphaned = False
         """Set when the group is garbage: close once nothing is in flight."""
         self.needs_confirming = engine.needs_confirming
@@ -156,7 +158,7 @@ class Generation:
             spawn("group", self._keep, self._stop_at_exit)
             if not self._decided.wait(timeout_seconds):
                 waiting_for = self._engine.waiting_for()
-                self.abort(TimeoutError(f"waited {timeout_seconds:g} s for {waiting_for}"))
+                self.abort(RuntimeTimeoutError(f"waited {timeout_seconds:g} s for {waiting_for}"))
         if self.error is not None:
             raise self.error
 
@@ -327,7 +329,7 @@ class Generation:
                     oldest, since = flight, time.monotonic()
                 elif time.monotonic() - since > flight.timeout_seconds:
                     seconds = flight.timeout_seconds
-                    self.abort(TimeoutError(f"{flight.name} timed out after {seconds:g} s"))
+                    self.abort(RuntimeTimeoutError(f"{flight.name} timed out after {seconds:g} s"))
                 else:
                     self._examine(flight)
                 break

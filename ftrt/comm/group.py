@@ -120,8 +120,14 @@ class ProcessGroup(dist.ProcessGroup):
         """
         raise NotImplementedError(f"{type(self).__name__} cannot be configured")
 
-    def abort(self) -> None:
-        """Fail what is in flight, a `configure` included. Safe from any thread, at any time."""
+    def abort(self, errored: bool = True) -> None:
+        """Fail what is in flight, a `configure` included. Safe from any thread, at any time.
+
+        `errored` is torchft's, and is ignored.
+        """
+
+    def _explain_abort(self, cause: str) -> None:
+        """Before `abort`: have the errors that follow from it name `cause`."""
 
     def errored(self) -> Exception | None:
         """The first failure since the last `configure`."""

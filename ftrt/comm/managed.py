@@ -49,7 +49,7 @@ class ManagedProcessGroup(ProcessGroup):
     def rank(self) -> int:
         return self._manager.participating_rank() or 0
 
-    def abort(self) -> None:
+    def abort(self, errored: bool = True) -> None:
         self._manager.report_error(RuntimeError("the managed process group was aborted"))
 
     def errored(self) -> Exception | None:

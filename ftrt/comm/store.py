@@ -15,7 +15,7 @@ from typing import Self
 
 from ftrt import _args, _env, _net
 from ftrt._torch import c10d
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 
 # TCPStore's wire protocol (torch/csrc/distributed/c10d/TCPStoreBackend.hpp).
 _VALIDATE, _SET, _ADD, _WAIT = b"\x00", b"\x01", b"\x04", b"\x06"
@@ -147,7 +147,7 @@ class Rendezvous:
             self._socket.close()
 
     def timed_out(self) -> TimeoutError:
-        return TimeoutError(f"waited {self._timeout_seconds:g} s for {self.waiting_for}")
+        return RuntimeTimeoutError(f"waited {self._timeout_seconds:g} s for {self.waiting_for}")
 
     def check(self) -> None:
         if self._cancelled.is_set():

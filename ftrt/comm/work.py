@@ -11,6 +11,7 @@ from torch.futures import Future
 
 from ftrt.comm import streams
 from ftrt.comm._threads import spawn
+from ftrt.errors import RuntimeTimeoutError
 
 
 class _ReportingFuture(Future[Any]):
@@ -148,7 +149,7 @@ class Work(dist.Work):
         if self._waiter is not None and not self._ended:
             self._waiter.join(seconds)
             if not self._ended:
-                raise TimeoutError(f"the operation is still running after {seconds:g} s")
+                raise RuntimeTimeoutError(f"the operation is still running after {seconds:g} s")
 
     def _start_waiter(self) -> None:
         with self._state:

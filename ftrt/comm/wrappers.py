@@ -76,7 +76,11 @@ class ProcessGroupWrapper(ProcessGroup):
             *(quorum_id, group_rank, group_world_size, global_ranks),
         )
 
-    def abort(self) -> None:
+    def _explain_abort(self, cause: str) -> None:
+        if isinstance(self._pg, ProcessGroup):
+            self._pg._explain_abort(cause)
+
+    def abort(self, errored: bool = True) -> None:
         if self._pg is not None:
             self._pg.abort()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ftrt import telemetry
+from ftrt import _dialect, telemetry
 from ftrt.compat.names import CONSTANTS, MODULES
 
 __all__ = ["install"]
@@ -25,6 +25,7 @@ def install() -> None:
         sys.meta_path.insert(0, _finder)
     if SHIM not in sys.path:  # multiprocessing passes the path on, but not the finder
         sys.path.insert(0, SHIM)
+    _dialect.as_torchft = True
     telemetry.mirror_loggers("torchft")
 
 

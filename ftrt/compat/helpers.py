@@ -14,6 +14,7 @@ from ftrt._torch import c10d
 from ftrt.ckpt import dtensor
 from ftrt.comm.store import connect_store
 from ftrt.comm.work import Work
+from ftrt.errors import RuntimeTimeoutError
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ def _after(timeout: timedelta, callback: Callable[[], object]) -> threading.Time
 
 
 def _late(timeout: timedelta) -> TimeoutError:
-    return TimeoutError(f"future did not complete within {timeout}")
+    return RuntimeTimeoutError(f"future did not complete within {timeout}")
 
 
 def future_timeout(fut: Future[T], timeout: timedelta) -> Future[T]:
@@ -102,7 +103,7 @@ class MonitoredPipe:
     def recv(self, timeout: float | timedelta) -> object:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not self._pipe.poll(seconds):
-            raise TimeoutError(f"pipe.recv() timed out after {seconds} seconds")
+            raise RuntimeTimeoutError(f"pipe.recv() timed out after {seconds} seconds")
         received = self._pipe.recv()
         if isinstance(received, Exception):
             raise received

@@ -20,7 +20,7 @@ _HELPERS = "ftrt.compat.helpers"
 MODULES: dict[str, dict[str, str]] = {
     "torchft": _GROUPS
     | _from("ftrt", "DistributedDataParallel DistributedSampler Manager Optimizer"),
-    "torchft._torchft": _COORDINATION,
+    "torchft._torchft": _COORDINATION | {"lighthouse_main": "ftrt.lighthouse:main"},
     "torchft.checkpointing": _from("ftrt.ckpt", "CheckpointTransport HTTPTransport"),
     "torchft.checkpointing.http_transport": _from("ftrt.ckpt", "HTTPTransport"),
     "torchft.checkpointing.pg_transport": _from("ftrt.ckpt", "PGTransport"),

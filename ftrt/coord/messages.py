@@ -263,6 +263,7 @@ class Receive(Message, frozen=True):
     version: Version
     metadata: tuple[str, ...]
     in_place: bool
+    failed_audit: bool = False
 
 
 class Resume(Message, frozen=True):

@@ -247,6 +247,12 @@ class Checkpointer(Participant):
             except OSError as error:  # the error that halts the job matters more
                 logger.error("%s: %s", self._runtime.name, error)
 
+    def at_timeout(self) -> None:
+        self._end_audit()
+        self._writer.wait()
+        if self._in_rank_0(self._is_ahead_of_storage):
+            self.at_halt()
+
     def close(self) -> None:
         try:
             self._end_audit()
@@ -299,6 +305,12 @@ class Checkpointer(Participant):
         except OSError as error:
             logger.debug("%s: cannot list the checkpoints: %s", self._runtime.name, error)
         return max((found for found in steps if found <= step), default=0)
+
+    def _is_ahead_of_storage(self) -> bool:
+        try:
+            return all(s.step < self._rank.version.step for s in self._directory.checkpoints())
+        except OSError:  # the write says what is wrong
+            return True
 
     def _has_this_step(self) -> bool:
         return self._rank.version.step in {saved.step for saved in self._directory.checkpoints()}

@@ -15,14 +15,14 @@ import torch
 from torch.distributed import ReduceOp
 from torch.futures import Future
 
-from ftrt import _args, _env, _limits, _marks
+from ftrt import _args, _dialect, _env, _limits, _marks
 from ftrt.ckpt import CheckpointTransport, HTTPTransport
 from ftrt.comm import ProcessGroup
 from ftrt.comm.default import default_group
 from ftrt.comm.native import adapt
 from ftrt.comm.work import Work
 from ftrt.coord.messages import MAX_REPLICAS
-from ftrt.errors import ConfigError, describe
+from ftrt.errors import ConfigError, RuntimeTimeoutError, describe
 from ftrt.telemetry import Telemetry
 from ftrt.train.core.audit import AUDIT_EVERY
 from ftrt.train.core.client import Client
@@ -115,12 +115,15 @@ class Manager:
                 "store_port", None if store_port == 0 else store_port, "MASTER_PORT"
             ),
             store_prefix=replica_id or "",
+            as_torchft=_dialect.as_torchft,
         )
         self._registry = Registry()
         if load_state_dict is not None or state_dict is not None:
             self.set_state_dict_fns(load_state_dict, state_dict)  # type: ignore[arg-type]
         self._registry.add_objects({} if state is None else state)
         audit_every = _args.whole("audit_every", audit_every, 0)
+        if (overriding := _env.integer("FTRT_AUDIT_EVERY")) is not None:
+            audit_every = overriding
         self._pid = os.getpid()
         self._wait_at_shutdown = True
 
@@ -248,7 +251,7 @@ class Manager:
                     if attempt.failed:
                         return default
                     if time.monotonic() >= deadline:
-                        raise TimeoutError(f"a future took over {timeout_s:g} s")
+                        raise RuntimeTimeoutError(f"a future took over {timeout_s:g} s")
                 return fut.wait()
             except Exception as error:
                 attempt.report(error)

@@ -65,7 +65,7 @@ class CarriedState:
             self._saving = False
         # One with no state and no schedule is the same in every replica, as the script made it.
         scheduled = any("initial_lr" in group for group in self._optim.param_groups)
-        return {"state": state} if scheduled or state.get("state", True) else None
+        return {"state": state} if state and (scheduled or state.get("state", True)) else None
 
     def layout(self) -> object:
         return optimizer_layout(self._optim, "state")

@@ -335,3 +335,36 @@ def test_many_small_tensors_of_mixed_dtypes(rig):
     dtypes = (torch.uint8, torch.float64, torch.bfloat16)
     state = [torch.full((15_001 + i,), i % 100, dtype=dtypes[i % 3]) for i in range(400)]
     assert_same(rig.move(state), state)
+
+
+def test_a_timeout_is_a_runtime_error_too(rig):
+    donor, joiner = rig.connect()
+    with pytest.raises(TimeoutError, match="timed out") as raised:
+        rig.recv(joiner, donor, timeout=timedelta(milliseconds=10)).result()
+    assert isinstance(raised.value, RuntimeError)
+
+
+@pytest.mark.parametrize("rig", ["pg"], indirect=True)
+def test_a_group_uses_the_transports_timeout_and_its_later_errors_keep_the_cause(rig):
+    donor, joiner = rig.connect()
+    sent = rig.pool.submit(donor.send_checkpoint, [1], 1, {"a": 1})
+    assert joiner.recv_checkpoint(0, donor.metadata(), 1) == {"a": 1}
+    sent.result()
+    donor, joiner = rig.connect(timeout=timedelta(milliseconds=10))
+    with pytest.raises(TimeoutError):
+        joiner.recv_checkpoint(0, donor.metadata(), 1)
+    with pytest.raises(ConnectionError, match=r"aborted.*timed out, as the donor was silent"):
+        joiner.send_checkpoint([0], 2, {})
+
+
+@pytest.mark.parametrize("rig", ["http"], indirect=True)
+def test_the_last_state_can_be_allowed_again(rig):
+    donor, joiner = rig.connect()
+    with pytest.raises(RuntimeError, match="send_checkpoint"):
+        donor.allow_checkpoint(1)
+    rig.send(donor, state := {"w": torch.zeros(3)}).result()
+    donor.disallow_checkpoint()
+    state["w"] += 1
+    received = rig.recv(joiner, donor, step=2)
+    donor.allow_checkpoint(2)
+    assert_same(received.result(), {"w": torch.ones(3)})

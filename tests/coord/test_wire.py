@@ -91,7 +91,7 @@ def test_arbitrary_bytes(body, tagged):
     [
         m.Hello(m.Profile("a", "replica_0"), ROSTER, 4, VERSION, True),
         m.Ask(9, VERSION, True, metadata=("http://x",), fault=m.Fault("own", "no")),
-        m.Receive(9, ROSTER, VERSION, ("http://x",), False),
+        m.Receive(9, ROSTER, VERSION, ("http://x",), False, True),
     ],
     ids=lambda message: type(message).__name__,
 )

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ftrt.comm.generation import Configuration
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 
 _LENGTH = struct.Struct("=Q")
 
@@ -63,7 +63,9 @@ class Done(msgspec.Struct, tag=True):
     def raise_error(self) -> None:
         if self.error_type == "ConfigError":
             raise ConfigError(self.error_text)
-        if self.error_type in ("TimeoutError", "TypeError", "ValueError"):
+        if self.error_type in ("TimeoutError", "RuntimeTimeoutError"):
+            raise RuntimeTimeoutError(self.error_text)
+        if self.error_type in ("TypeError", "ValueError"):
             raise getattr(builtins, self.error_type)(self.error_text)
         if self.error_type is not None:
             raise RuntimeError(self.error_text)
@@ -93,7 +95,9 @@ class Pipe:
     def receive(self, timeout_seconds: float | None = None) -> Message:
         """The next message; `EOFError` once the other side is gone."""
         if timeout_seconds is not None and not self._poll(select.POLLIN, timeout_seconds):
-            raise TimeoutError(f"the group's subprocess was silent for {timeout_seconds:g} s")
+            raise RuntimeTimeoutError(
+                f"the group's subprocess was silent for {timeout_seconds:g} s"
+            )
         return _decoder.decode(self._read(*_LENGTH.unpack(self._read(_LENGTH.size))))
 
     def hung_up(self, within_seconds: float | None = 0.0) -> bool:

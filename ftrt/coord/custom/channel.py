@@ -15,7 +15,7 @@ from ftrt.coord.custom.messages import Cancel, Denied, Done, Goodbye, Granted, M
 from ftrt.coord.custom.results import MemberList, member_list
 from ftrt.coord.messages import Message, Refusal
 from ftrt.coord.net.dealer import Dealer
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 
 CLOSE_LINGER_MS = 200
 
@@ -102,7 +102,7 @@ class Channel:
         if call.outcome is None:
             dealer = self._dealer
             why = "" if dealer.connected else f": {dealer.refusal or 'it is unreachable'}"
-            raise TimeoutError(
+            raise RuntimeTimeoutError(
                 f"no {what} from {self._server} at {dealer.address} in {timeout_s:g} s{why}"
             )
         if isinstance(call.outcome, Exception):

@@ -13,12 +13,8 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _starting = threading.Lock()
 
 
-class Unreachable(TimeoutError, RuntimeError):
-    """No server answered. Code that was written for torchft catches a `RuntimeError`."""
-
-
 class Rejected(Refused, RuntimeError):
-    """The server said no."""
+    """The server said no. Code that was written for torchft catches a `RuntimeError`."""
 
 
 def _loop() -> asyncio.AbstractEventLoop:
@@ -34,8 +30,6 @@ def connect(dealer: Dealer, timeout_s: float, server: str, option: str) -> None:
         await_greeting(dealer, timeout_s, server, f"start it, or check {option}")
     except Refused as error:
         raise Rejected(str(error)) from None
-    except TimeoutError as error:
-        raise Unreachable(str(error)) from None
 
 
 class Driven:

@@ -8,6 +8,13 @@ from ftrt.coord.version import Version
 
 _NO_PROGRESS = Version(0, 0)
 
+KEEPS_DIVERGING = (
+    "again, straight after a heal. Something that changes the parameters is unregistered state "
+    "(a scheduler, scaler or optimizer?), is saved from a stale copy, or is not the same in every "
+    "replica: register it with state= or register_state_dict_fn. If the replicas are meant to "
+    "differ, set FTRT_AUDIT_EVERY=0"
+)
+
 
 def _version(member: Member) -> Version:
     return member.version or _NO_PROGRESS

@@ -4,7 +4,14 @@ from msgspec.structs import replace
 
 from ftrt.coord.machines.draining import ReplicaDrain
 from ftrt.coord.machines.interludes import to_repeat
-from ftrt.coord.machines.turns import merge, merge_heartbeats, most_telling, roster_id_of, sum_up
+from ftrt.coord.machines.turns import (
+    WITHDRAWN,
+    merge,
+    merge_heartbeats,
+    most_telling,
+    roster_id_of,
+    sum_up,
+)
 from ftrt.coord.messages import (
     Abort,
     Answer,
@@ -128,7 +135,7 @@ class Replica:
                 self._fail(message.roster_id, message.fault)
             case Withdraw() if message.turn >= self._turn:
                 self._open_turn(message.turn)
-                self._void_turn(f"rank {rank} stopped waiting")
+                self._void_turn(f"rank {rank} {WITHDRAWN}")
             case Join():
                 self._join(rank, message)
             case Leave() if message.drain:

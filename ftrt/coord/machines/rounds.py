@@ -183,12 +183,7 @@ class Rounds:
                 member.odd_at_heals = member.ask.heals
                 job.record("audit", f"{found}; healing it", member.name, warning=True)
             elif member.odd_at_heals < member.ask.heals:
-                advice = (
-                    "again, straight after a heal. Something that changes the parameters is "
-                    "unregistered state (a scheduler, scaler or optimizer?) or is not the same "
-                    "in every replica: register it with state= or register_state_dict_fn"
-                )
-                job.send(member, Refusal(f"{found} {advice}"))
+                job.send(member, Refusal(f"{found} {recovery.KEEPS_DIVERGING}"))
                 self._membership.remove(member, "its parameters keep diverging")
         return right
 
@@ -239,9 +234,8 @@ class Rounds:
                 self._report_heal(joiner, donor, version)
                 joiner.receiving_since = job.now
                 in_place = recovery.may_heal_in_place(joiner, holders)
-                job.answer(
-                    joiner, Receive(joiner.ask.turn, roster, version, donor.ask.metadata, in_place)
-                )
+                source, odd = (roster, version, donor.ask.metadata), joiner.odd_at_heals is not None
+                job.answer(joiner, Receive(joiner.ask.turn, *source, in_place, odd))
             for member in (donor, *served):
                 member.heal = roster
                 job.healing.add(member)

@@ -20,6 +20,9 @@ from ftrt.coord.messages import (
 )
 from ftrt.coord.version import digest
 
+WITHDRAWN = "stopped waiting"
+"""Ends the reason that a replica's ranks get when one of them has withdrawn its request."""
+
 
 def most_telling(faults: Iterable[Fault | None]) -> Fault | None:
     kinds = get_args(FaultKind)

@@ -6,7 +6,7 @@ from typing import Any
 from ftrt.coord.messages import Dismiss, GetStatus, Kill, Message, Refusal
 from ftrt.coord.net.dealer import Dealer, await_greeting, wait_readable
 from ftrt.coord.status import PassedOn, Status, StatusReply
-from ftrt.errors import Refused
+from ftrt.errors import Refused, RuntimeTimeoutError
 
 _OPTION = "--lighthouse or FTRT_LIGHTHOUSE"
 
@@ -41,7 +41,7 @@ def _request(address: str, request: Message, timeout: float) -> Any:
             if replies:
                 break
             if time.monotonic() >= deadline or not dealer.connected:
-                raise TimeoutError(f"the lighthouse at {dealer.address} did not answer")
+                raise RuntimeTimeoutError(f"the lighthouse at {dealer.address} did not answer")
             wait_readable(dealer.descriptors, 0.05)
     finally:
         dealer.close()

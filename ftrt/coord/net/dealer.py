@@ -19,7 +19,7 @@ from ftrt.coord import wire
 from ftrt.coord.messages import Greeting, Message, Refusal
 from ftrt.coord.net import traffic
 from ftrt.coord.net.monitored import HANDSHAKE_FAILED, Monitored, curve_keys, make_room
-from ftrt.errors import ConfigError, Refused
+from ftrt.errors import ConfigError, Refused, RuntimeTimeoutError
 
 HANDSHAKE_TRIES = 3
 HANDSHAKE_PAUSE_S = 0.2
@@ -215,7 +215,7 @@ def await_greeting(dealer: Dealer, timeout_s: float, server: str, advice: str) -
         if dealer.refusal is not None:
             raise Refused(f"cannot talk to {server} at {dealer.address}: {dealer.refusal}")
         if time.monotonic() >= deadline:
-            raise TimeoutError(
+            raise RuntimeTimeoutError(
                 f"no answer from {server} at {dealer.address} in {timeout_s:g} s; {advice}"
             )
         wait_readable(dealer.descriptors, min(0.05, deadline - time.monotonic()))

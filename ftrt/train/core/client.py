@@ -9,6 +9,8 @@ from typing import NoReturn
 
 from ftrt.ckpt import CheckpointTransport
 from ftrt.comm import ProcessGroup
+from ftrt.coord.machines.recovery import KEEPS_DIVERGING
+from ftrt.coord.machines.turns import WITHDRAWN
 from ftrt.coord.messages import (
     Answer,
     Claim,
@@ -19,11 +21,12 @@ from ftrt.coord.messages import (
     Refusal,
     Roster,
     Send,
+    SitOut,
     Train,
     Verdict,
 )
 from ftrt.coord.net.link import Link
-from ftrt.errors import JobFinished, describe
+from ftrt.errors import JobFinished, RuntimeTimeoutError, describe
 from ftrt.telemetry import EventKind, Telemetry
 from ftrt.train.core.reporter import Reporter
 from ftrt.train.core.settings import Settings
@@ -34,6 +37,10 @@ FIRST_REPORT_S = 5.0
 LONGEST_LEAVE_S = 10.0
 BRIEF_LEAVE_S = 1.0
 _CHECK_S = 0.1
+
+
+class QuorumTimeoutError(RuntimeTimeoutError):
+    """No round could begin within the quorum timeout. The state is as the last step left it."""
 
 
 class Client:
@@ -51,6 +58,8 @@ class Client:
         self.rank = link.rank
         """Read it freely; change it only under `with link`."""
         self.batches_committed = 0
+        self.audit_finding: str | None = None
+        """What the last heal that an audit ordered found to differ."""
         self.reporter = Reporter(link)
         self._configured: str | None = None
         self.turning = threading.Lock()
@@ -81,7 +90,7 @@ class Client:
             try:
                 if rank.answer is None:
                     self._round_since = began
-                    self.wait_for(lambda: rank.answer, deadline, "no quorum")
+                    self._await_round(deadline)
             finally:
                 self._round_since, round_s = math.inf, time.monotonic() - began
                 self._waited_s += round_s
@@ -89,6 +98,17 @@ class Client:
             self.telemetry.record("round_seconds", round_s)
         assert rank.answer is not None
         return rank.answer
+
+    def _await_round(self, deadline: float | None) -> None:
+        """If the quorum timeout ends one rank's wait, it ends all, so that they can save."""
+        try:
+            starved_of = self.wait_for(lambda: self.rank.answer, deadline, "no quorum")
+        except RuntimeTimeoutError as error:
+            raise error if deadline is not None else QuorumTimeoutError(str(error)) from None
+        answer = self.rank.answer
+        withdrawn = isinstance(answer, SitOut) and answer.reason.endswith(WITHDRAWN)
+        if withdrawn and starved_of and deadline is None:
+            raise QuorumTimeoutError(f"{self.name}: no quorum in time, waiting for {starved_of}")
 
     def vote(self, deadline: float | None, reduced: bool = True) -> Verdict:
         with self.link as rank:
@@ -154,7 +174,9 @@ class Client:
 
     def raise_if_ended(self) -> None:
         if isinstance(ended := self.rank.ended, Refusal):
-            self.give_up(RuntimeError(f"{self.name}: {ended.reason}"))
+            explains = self.audit_finding and ended.reason.endswith(KEEPS_DIVERGING)
+            finding = f". Before that heal {self.audit_finding}" if explains else ""
+            self.give_up(RuntimeError(f"{self.name}: {ended.reason}{finding}"))
         self.raise_if_finished()
 
     def raise_if_finished(self) -> None:
@@ -181,11 +203,14 @@ class Client:
             min(self.settings.timeout_s, bound_s),
         )
 
-    def wait_for(self, ready: Callable[[], object], deadline: float | None, failure: str) -> None:
-        """Without a deadline, the quorum timeout runs, but only while waiting cannot help."""
+    def wait_for(self, ready: Callable[[], object], deadline: float | None, failure: str) -> str:
+        """Without a deadline, the quorum timeout runs, but only while waiting cannot help.
+
+        If it was running at the end, this returns what was lacking.
+        """
         rank, limit_s = self.rank, self.settings.quorum_timeout_s
         began = checked = time.monotonic()
-        starved_s, report_s = 0.0, FIRST_REPORT_S
+        starved_s, report_s, reason = 0.0, FIRST_REPORT_S, ""
         remaining = math.inf if deadline is None else deadline - began
         while not self.link.wait(lambda: ready() or rank.ended, min(_CHECK_S, remaining)):
             now, obstacle = time.monotonic(), self.link.obstacle()
@@ -197,15 +222,16 @@ class Client:
             if remaining <= 0 or (deadline is None and starved_s >= limit_s):
                 with self.link:
                     if ready():
-                        return
+                        return reason
                     rank.withdraw()
                 waited = f"{failure} after {now - began:.1f} s"
-                raise TimeoutError(f"{self.name}: {waited}, waiting for {reason}")
+                raise RuntimeTimeoutError(f"{self.name}: {waited}, waiting for {reason}")
             if now - began >= report_s:
                 logger.warning("%s: waiting %.0f s now for %s", self.name, now - began, reason)
                 report_s += min(2 * report_s, 60)
         if not ready():
             self.raise_if_ended()
+        return reason if starved_s else ""
 
     def _watch(self) -> None:
         """In the background: time out what the training thread waits for, and abort on faults."""
@@ -226,11 +252,12 @@ class Client:
 
     def _interrupt(self) -> None:
         with self.turning:
-            answer = self.rank.answer
-            if self.rank.fault is None:
+            answer, fault = self.rank.answer, self.rank.fault
+            if fault is None:
                 return
             healing = isinstance(answer, Send | Receive)
             if healing:
                 self.transport.abort()
             if isinstance(answer, Train) or (healing and self.transport.uses_process_group):
+                self.group._explain_abort(fault.cause)
                 self.group.abort()

@@ -50,6 +50,28 @@ def warn_of_other_lengths(theirs: object, ours: object, name: str, source: str) 
             )
 
 
+def leaves(state: object) -> dict[tree.Path, object]:
+    """Each plain value, and then each tensor's fingerprint."""
+    found = dict(_scalars(state))
+    return found | {path: _Bits(fingerprint([tensor])) for path, tensor in tree.tensors(state)}
+
+
+class _Bits(int):
+    """A tensor's fingerprint."""
+
+
+def differences(
+    ours: dict[tree.Path, object], theirs: dict[tree.Path, object]
+) -> dict[tree.Path, str]:
+    """The `leaves` that both have, with other values."""
+    found = {}
+    for path, value in theirs.items():
+        if repr(own := ours.get(path, value)) != repr(value):  # as text, so that NaN equals NaN
+            values = "" if isinstance(value, _Bits) else f" ({own!r}, not {value!r})"
+            found[path] = tree.show(path) + values
+    return found
+
+
 def digests(state: Mapping[str, object]) -> dict[str, tuple[str, int]]:
     """For each key, a value that changes if its state does."""
     return {

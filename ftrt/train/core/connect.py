@@ -12,7 +12,7 @@ from ftrt.comm.store import serve_store
 from ftrt.coord.machines.rank import Rank
 from ftrt.coord.messages import MAX_NAME_LENGTH, MAX_REPLICAS, Join, Profile
 from ftrt.coord.net.link import LIGHTHOUSE_OPTION, FollowerLink, LeaderLink, Link
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 from ftrt.train.core.replica_store import STORE_OPTION, ReplicaStore
 from ftrt.train.core.settings import Settings
 
@@ -105,7 +105,7 @@ def _route_to_lighthouse(settings: Settings, lighthouse: str) -> str:
         deadline = time.monotonic() + settings.connect_timeout_s
         while not _net.is_listening(host, port, LIGHTHOUSE_OPTION):
             if time.monotonic() >= deadline:
-                raise TimeoutError(
+                raise RuntimeTimeoutError(
                     f"no answer from the lighthouse at {lighthouse} in "
                     f"{settings.connect_timeout_s:g} s; start it, or check {LIGHTHOUSE_OPTION}"
                 )

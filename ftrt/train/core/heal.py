@@ -15,9 +15,11 @@ from ftrt.coord.messages import Answer, Compute, Export, Receive, Resume, Roster
 from ftrt.errors import StateMismatch, describe
 from ftrt.train.core import compare
 from ftrt.train.core.client import Client
-from ftrt.train.core.registry import Registry
+from ftrt.train.core.registry import Registry, scripts_part
 
 logger = logging.getLogger("ftrt")
+
+_KEYS_SHOWN = 3
 
 
 def _unchanged(versions: list[tuple[Tensor, int]]) -> bool:
@@ -85,6 +87,8 @@ class Healer:
         if self._offered:
             self._offered = False
             self._client.transport.disallow_checkpoint()
+            if isinstance(self._client.transport, HTTPTransport):
+                self._client.transport._forget_state()
             if not _unchanged(self._versions):
                 self.can_overlap = False
                 logger.warning(
@@ -102,7 +106,9 @@ class Healer:
 
     def _export(self) -> None:
         client = self._client
-        self._registry.require_state()
+        # Later the joiner finds that this state is not like its own, and the progress survives.
+        if client.rank.version.step == 0:
+            self._registry.require_state()
         try:
             self._registry.begin_read(client.settings.timeout_s)
             self._exported = {"batches_committed": client.batches_committed}
@@ -153,6 +159,9 @@ class Healer:
 
         state: Any = None
         own = self.own_state()
+        # Unless the others have waited, they are a step ahead, and nearly all differs.
+        level = client.rank.valid and client.rank.version.identity == order.version.identity
+        before = compare.leaves(scripts_part(own)) if order.failed_audit and level and own else {}
         try:
             self._meet(order.roster)
             into = {"user": own} if order.in_place and own is not None else None
@@ -172,6 +181,8 @@ class Healer:
             return
         try:
             self.load(state, own, donor)
+            if order.failed_audit:
+                self._name_differences(before, state, donor)
         except StateMismatch:
             raise
         except Exception as error:
@@ -184,6 +195,23 @@ class Healer:
         client.telemetry.event("heal", order.roster.number, step, donor=donor)
         client.telemetry.record("heal_seconds", seconds)
         client.telemetry.record("heal_bytes", received_bytes)
+
+    def _name_differences(
+        self, before: dict[tree.Path, object], state: dict[str, Any], donor: str
+    ) -> None:
+        client, registry = self._client, self._registry
+        theirs, after = (compare.leaves(scripts_part(s)) for s in (state["user"], registry.save()))
+        unloaded, earlier = compare.differences(after, theirs), compare.differences(before, theirs)
+        found = [
+            *(f"{text}, which its load function does not restore" for text in unloaded.values()),
+            *registry.structure.differences_at_audit(state["structure"]),
+            *(text for path, text in earlier.items() if path not in unloaded),
+        ]
+        if found:
+            more = f"; and {len(found) - _KEYS_SHOWN} more" if len(found) > _KEYS_SHOWN else ""
+            listed = "; ".join(found[:_KEYS_SHOWN])
+            client.audit_finding = f"it differed from {donor} in {listed}{more}"
+            logger.warning("%s: it failed an audit, and %s", client.name, client.audit_finding)
 
     def own_state(self) -> dict[str, Any] | None:
         try:
@@ -209,6 +237,13 @@ class Healer:
             raise StateMismatch(f"{problem}: {'; '.join(left[:3])}")
         if "structure" in state:  # a checkpoint has none
             self._registry.structure.load_from_heal(state["structure"])
+            if stale := self._registry.structure.load_options(state["structure"]):
+                logger.warning(
+                    "%s: the script's state functions did not carry the optimizer's options over "
+                    "from %s, so they were repaired: %s. Have them call the optimizer's "
+                    "state_dict() each time, and keep no copy of it",
+                    *(self._client.name, donor, "; ".join(stale[:_KEYS_SHOWN])),
+                )
         self._client.batches_committed = state["batches_committed"]
         self._after_load()
 

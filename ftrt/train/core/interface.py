@@ -92,6 +92,9 @@ class Participant:
     def at_halt(self) -> None:
         """Between steps, in every replica: the job cannot go on, though its state is whole."""
 
+    def at_timeout(self) -> None:
+        """Between steps: the quorum timeout is about to be raised. The job may go on elsewhere."""
+
     def at_exit(self) -> None:
         """The script has ended cleanly, and the replica is about to leave."""
 

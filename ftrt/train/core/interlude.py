@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ftrt.coord.messages import Deal, Fault, Outcome, Task
-from ftrt.errors import describe
+from ftrt.errors import RuntimeTimeoutError, describe
 from ftrt.train.core.client import Client
 from ftrt.train.core.ranks import Ranks
 
@@ -47,7 +47,7 @@ class Interlude:
             with self._client.link as rank:
                 rank.interlude.end()
         if kind == "timeout":
-            raise TimeoutError(value)
+            raise RuntimeTimeoutError(value)
         if kind == "error":
             raise self._error or RuntimeError(value)
         return list(value)

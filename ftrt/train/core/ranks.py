@@ -10,6 +10,7 @@ from typing import Any
 from torch.distributed import DistError
 
 from ftrt._torch import c10d
+from ftrt.errors import RuntimeTimeoutError
 
 _LONGEST_PAUSE_S = 0.02
 _LINGER_S = 2.0
@@ -48,7 +49,9 @@ class Ranks:
             if self._has_ended() and not self._store.check(keys):  # a rank may post, then leave
                 self._raise_if_ended()
             if (waited_s := time.monotonic() - began) > timeout_s:
-                raise TimeoutError(f"another rank of this replica was over {timeout_s:g} s late")
+                raise RuntimeTimeoutError(
+                    f"another rank of this replica was over {timeout_s:g} s late"
+                )
             time.sleep(min(waited_s / 10, _LONGEST_PAUSE_S))
         values = [json.loads(data) for data in self._store.multi_get(keys)]
         if numbered:

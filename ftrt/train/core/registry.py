@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from ftrt.errors import ConfigError, StateMismatch
+from ftrt.errors import ConfigError, RuntimeTimeoutError, StateMismatch
 from ftrt.train.core import compare, zero
 from ftrt.train.core.scalers import Scalers
 from ftrt.train.core.structure import Structure
@@ -20,12 +21,7 @@ INTERNAL = "ftrt."
 """Starts the keys that our own wrappers register."""
 _CHANGES = f"{INTERNAL}structure"
 
-_TRANSPARENT = (
-    torch.nn.Module
-    | torch.optim.Optimizer
-    | torch.optim.lr_scheduler.LRScheduler
-    | torch.amp.GradScaler
-)
+_TRANSPARENT = torch.nn.Module | torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler
 """Objects whose state is known to be only their own."""
 
 Load = Callable[[Any], object]
@@ -40,6 +36,10 @@ def optimizer_layout(
     groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else ()
     for number, parameter in enumerate(p for group in groups for p in group["params"]):
         yield (*prefix, "state", number), parameter
+
+
+def scripts_part(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if not key.startswith(INTERNAL)}
 
 
 class Registry:
@@ -58,7 +58,7 @@ class Registry:
         self._trainables: dict[str, Trainable] = {}
         self._as_loaded: dict[str, tuple[str, int]] = {}
         """Digests of the state after a load that left some of it unclaimed."""
-        self._training = False
+        self._training = self._has_fallback = False
         self._in_use = threading.Lock()
         """Held while the state is being read, or while the user forbids that."""
         self._forbidden = False
@@ -116,6 +116,17 @@ class Registry:
         if key in self.unclaimed:
             load(self.unclaimed.pop(key))
 
+    def add_fallback(self, name: str, load: Load, save: Save) -> None:
+        """A wrapper's model, which moves if the script registers no state at all."""
+        self._has_fallback = True
+        self.add_internal(name, load, lambda: None if self._has_scripts_state() else save(), True)
+
+    def _has_scripts_state(self) -> bool:
+        return not all(key.startswith(INTERNAL) for key in self._functions)
+
+    def schedulers(self) -> dict[str, LRScheduler]:
+        return {key: o for key, o in self._owners.items() if isinstance(o, LRScheduler)}
+
     def may_hold(self, optimizer: object, unseen: bool) -> bool:
         """Whether it is registered, or, with `unseen`, could be saved by the script's own code."""
         owners = [owner for key, owner in self._owners.items() if not key.startswith(INTERNAL)]
@@ -146,7 +157,7 @@ class Registry:
         self.scalers.remember()
 
     def require_state(self) -> None:
-        if all(key.startswith(INTERNAL) for key in self._functions):
+        if not (self._has_scripts_state() or self._has_fallback):
             raise StateMismatch(
                 "no state is registered, so none can move: pass state= to Manager, or call "
                 "set_state_dict_fns or register_state_dict_fn before the first step"
@@ -154,7 +165,6 @@ class Registry:
 
     def save(self) -> dict[str, Any]:
         """The live state, not a copy. Save hooks may hold collectives: call it on all ranks."""
-        self.require_state()
         with self._moving():
             state = {key: save() for key, (_, save) in self._functions.items()}
             optional = {key: save() for key, (_, save) in self._optional.items()}
@@ -222,7 +232,9 @@ class Registry:
 
     def begin_read(self, timeout_s: float) -> None:
         if not self._in_use.acquire(timeout=timeout_s):
-            raise TimeoutError(f"allow_state_dict_read was not called within {timeout_s:g} s")
+            raise RuntimeTimeoutError(
+                f"allow_state_dict_read was not called within {timeout_s:g} s"
+            )
 
     def end_read(self) -> None:
         self._in_use.release()

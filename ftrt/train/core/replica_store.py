@@ -17,7 +17,7 @@ from torch.distributed import DistError
 from ftrt import _net
 from ftrt._torch import c10d
 from ftrt.comm.store import connect_store
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 from ftrt.train.core.settings import Settings
 
 STORE_OPTION = "store_addr and store_port, or MASTER_ADDR and MASTER_PORT"
@@ -76,7 +76,7 @@ class ReplicaStore:
             except DistError:  # rank 0 hosted the store, and has ended
                 limit_s = time.monotonic() - began
             if (waited_s := time.monotonic() - began) >= limit_s:
-                raise TimeoutError(f"rank 0 of this replica {obstacle} in {limit_s:.3g} s")
+                raise RuntimeTimeoutError(f"rank 0 of this replica {obstacle} in {limit_s:.3g} s")
             time.sleep(min(waited_s / 10, _LONGEST_PAUSE_S))
 
     @property

@@ -21,18 +21,18 @@ from ftrt.errors import Retired, StateMismatch
 from ftrt.train.core import interlude, machine
 from ftrt.train.core.attempt import Attempt
 from ftrt.train.core.audit import fingerprint
-from ftrt.train.core.client import Client
+from ftrt.train.core.client import Client, QuorumTimeoutError
 from ftrt.train.core.drain import DrainDue, Drainer
 from ftrt.train.core.heal import Healer
 from ftrt.train.core.interface import Gradients, Participant, Runtime, Stage
 from ftrt.train.core.machine import Effect, Event, Phase
 from ftrt.train.core.ranks import Ranks
 from ftrt.train.core.registry import Registry
+from ftrt.train.core.shortage import Shortage
 from ftrt.train.step import StepError
 
 logger = logging.getLogger("ftrt")
 
-TOO_FEW_PAUSE_S = 0.25
 MISSED_BOUNDARIES = 5
 """So many in a row are the loop's habit, and no accident."""
 NO_STEP = "no step has begun: call start_quorum() or the optimizer's zero_grad() first"
@@ -90,7 +90,7 @@ class StepRuntime(Runtime):
         """Whose request counts for the next attempt, if the script turns out to start over."""
         self._reports_fed = 0
         self._missed_boundaries = 0
-        self._too_few_since: float | None = None
+        self._shortage = Shortage(client, ranks)
         self._chosen_after: Attempt | None = None
         """After it the script asked who is first, most likely to let only that one save."""
 
@@ -123,8 +123,9 @@ class StepRuntime(Runtime):
                     self._move(self._perform(effect, block, timeout_s))
             except DrainDue:
                 self._drain()
-            except BaseException:
+            except BaseException as error:
                 self._move(Event.RAISED)
+                self._save_before(error)
                 raise
         if self.registry.unclaimed and event in _TRAINING:
             self._require_whole_state()
@@ -178,6 +179,7 @@ class StepRuntime(Runtime):
                 if self._state.phase in machine.OPEN:
                     self._end(attempt)
                     self._move(Event.RAISED)
+                    self._save_before(attempt.fatal)
                 raise attempt.fatal
         return attempt
 
@@ -411,7 +413,7 @@ class StepRuntime(Runtime):
         self._restore_scalers()
         if last is not None:
             last.wait()
-            self._wait_for_more(last)
+            self._shortage.wait_after(last)
         self._count_boundary(passed=can_move)
         if can_move:
             self._start()
@@ -434,6 +436,8 @@ class StepRuntime(Runtime):
             # A donor that computes while it serves could have torn what this replica has loaded.
             doubtful = claim is not None and client.rank.version is not before
             own = self._fingerprint = self.fingerprint() if doubtful or self._audits() else None
+            if own is not None:
+                self.registry.structure.note_audit(client.rank.version.step)
             self.healer.overlaps = claim is not None and claim.overlaps
             may_leave = can_move or self._missed_boundaries >= MISSED_BOUNDARIES
             self.drainer.go_on(
@@ -543,17 +547,11 @@ class StepRuntime(Runtime):
                 *(self.name, MISSED_BOUNDARIES),
             )
 
-    def _wait_for_more(self, last: Attempt) -> None:
-        """Steps under `min_replica_size` are dropped, slowly, until the quorum timeout."""
-        if not last.too_few:
-            self._too_few_since = None
-            return
-        settings, now = self.settings, time.monotonic()
-        self._too_few_since = self._too_few_since or now
-        if (waited_s := now - self._too_few_since) >= settings.quorum_timeout_s:
-            self._too_few_since = None
-            raise TimeoutError(
-                f"{self.name}: no step for {waited_s:.1f} s: {last.contributors} "
-                f"replicas are training, and min_replica_size is {settings.min_replica_size}"
-            )
-        time.sleep(TOO_FEW_PAUSE_S)
+    def _save_before(self, error: BaseException) -> None:
+        """A quorum timeout ends the script, and this replica may be the last to hold the state."""
+        can_save = any(participant.stage is Stage.CHECKPOINT for participant in self.participants)
+        if can_save and isinstance(error, QuorumTimeoutError) and not self._missed_boundaries:
+            self._restore_scalers()
+            if self._shortage.all_ranks_can_save():
+                for participant in self.participants:
+                    participant.at_timeout()

@@ -38,6 +38,8 @@ class Settings:
     store_port: int | None
     store_prefix: str
     """The same in all ranks of a replica, which a made-up `name` is not."""
+    as_torchft: bool = False
+    """The script expects torchft's timing. docs/migrating.md has what that changes."""
 
     @property
     def spans_machines(self) -> bool:

@@ -1,14 +1,18 @@
 """What no `state_dict` holds: which parameters train, and which group of an optimizer each is in.
 
 A joiner or a resumed job builds these as they were at step 0, and takes over the changes since.
+A heal also carries the optimizers' live options, which a script's own functions may save stale.
 """
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ftrt.errors import StateMismatch
+
+_AUDITS_KEPT = 4
 
 
 class Structure:
@@ -20,6 +24,8 @@ class Structure:
         self._trainable_at_start: dict[str, bool] | None = None
         self._loaded_groups: list[list[int]] = []
         """The ids of the parameters of each group that a load has added."""
+        self._audits: dict[int, dict[str, str]] = {}
+        """The optimizers' options at the last few audits, by step."""
 
     def add(self, key: str, owner: object) -> None:
         """Anything that is registered or wrapped. Only modules and optimizers matter here."""
@@ -82,7 +88,35 @@ class Structure:
     def save_for_heal(self) -> dict[str, Any]:
         """Replicas that train together must agree on all of this, changed or not."""
         frozen = [name for name, parameter in self._parameters() if not parameter.requires_grad]
-        return {"wrapping": self._wrapping, "frozen": frozen}
+        options = [
+            {key: value for key, value in group.items() if _is_plain(value)}
+            for _, group in self._live_groups()
+        ]
+        return {
+            "wrapping": self._wrapping,
+            "frozen": frozen,
+            "options": options,
+            "audits": self._audits,
+        }
+
+    def note_audit(self, step: int) -> None:
+        self._audits[step] = {
+            f"{place}[{key!r}]": _shown(value)
+            for place, group in self._live_groups()
+            for key, value in group.items()
+            if _is_plain(value)
+        }
+        self._audits = dict(list(self._audits.items())[-_AUDITS_KEPT:])
+
+    def differences_at_audit(self, theirs: dict[str, Any]) -> list[str]:
+        """The options that differed from the donor's at the last audit that both remember."""
+        if (step := max(self._audits.keys() & theirs["audits"].keys(), default=None)) is None:
+            return []
+        return [
+            f"{place} at step {step} ({own}, not {other}), which a scheduler may set"
+            for place, own in self._audits[step].items()
+            if (other := theirs["audits"][step].get(place, own)) != own
+        ]
 
     def load_from_heal(self, theirs: dict[str, Any]) -> None:
         if theirs["wrapping"] != self._wrapping:
@@ -93,6 +127,29 @@ class Structure:
         frozen = set(theirs["frozen"])
         self._set_trainable({name: name not in frozen for name, _ in self._parameters()})
 
+    def load_options(self, theirs: dict[str, Any]) -> list[str]:
+        """Take over the donor's live learning rates and the like. Names those that differed."""
+        groups, stale = list(self._live_groups()), []
+        if len(groups) != len(theirs["options"]):
+            return []
+        for (place, group), options in zip(groups, theirs["options"], strict=True):
+            for key, value in options.items():
+                if key in group and (own := _shown(group[key])) != _shown(value):
+                    stale.append(f"{place}[{key!r}] was {own}, not {_shown(value)}")
+                    if isinstance(group[key], Tensor):  # a captured graph may read it
+                        group[key].copy_(value)
+                    else:
+                        group[key] = value
+        return stale
+
+    def _live_groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        found: dict[int, Any] = {}
+        for optimizer, _ in self._optimizers:
+            _find_optimizers(optimizer, found)
+        for optimizer in found.values():
+            for index, group in enumerate(optimizer.param_groups):
+                yield f"{type(optimizer).__name__}.param_groups[{index}]", group
+
     def _set_trainable(self, trainable: dict[str, bool]) -> None:
         for name, parameter in self._parameters():
             if trainable.get(name, parameter.requires_grad) != parameter.requires_grad:
@@ -102,3 +159,27 @@ class Structure:
         for key, module in self._modules.items():
             for name, parameter in module.named_parameters():
                 yield f"{key}/{name}", parameter
+
+
+def _find_optimizers(optimizer: Any, found: dict[int, Any]) -> None:
+    """With those that it holds, as a container of several does. `found` is by their groups' id."""
+    if id(optimizer.param_groups) not in found:
+        found[id(optimizer.param_groups)] = optimizer
+        for held in getattr(optimizer, "__dict__", {}).values():
+            for item in held if isinstance(held, list | tuple) else [held]:
+                if isinstance(item, Optimizer):
+                    _find_optimizers(item, found)
+
+
+def _is_plain(option: object) -> bool:
+    """A number, or a pair of them like Adam's `betas`: what a schedule can change."""
+    if type(option) is Tensor:
+        return option.dim() == 0
+    parts = option if type(option) is tuple else [option]
+    return all(type(part) in (int, float) for part in parts)
+
+
+def _shown(option: object) -> str:
+    if isinstance(option, Tensor):
+        return repr(option.tolist())
+    return repr(tuple(option) if isinstance(option, list) else option)

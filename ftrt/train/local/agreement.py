@@ -6,6 +6,7 @@ Its members may not all know of that sync: one that restarts with the right stat
 import torch
 from torch.distributed import AllreduceOptions, ReduceOp
 
+from ftrt.errors import RuntimeTimeoutError
 from ftrt.train.core.interface import Attempt, Runtime
 
 
@@ -40,4 +41,4 @@ class RepeatAgreement:
             # The others' waits, to meet the quorum and for the collective, each end by the timeout.
             return all(runtime.ranks.gather(True, topic, 3 * runtime.settings.timeout_s))
         except TimeoutError:
-            runtime.give_up(TimeoutError("a rank of this replica missed a repeated sync"))
+            runtime.give_up(RuntimeTimeoutError("a rank of this replica missed a repeated sync"))

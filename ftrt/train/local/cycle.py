@@ -2,6 +2,9 @@
 
 One manager step is one sync. Its round follows the last vote at once, so state moves with no
 reduction in flight, and a joiner takes inner steps of its own before it counts.
+
+The first round runs on entering the context. A script written for torchft is not ready for it
+there, so its first round runs inside its first `optimizer.step()`, before the update.
 """
 
 import logging
@@ -17,7 +20,8 @@ from ftrt.errors import ConfigError, StateMismatch
 from ftrt.train.core.interface import Attempt, Event, Participant, fingerprint, runtime_of
 from ftrt.train.local.agreement import RepeatAgreement
 from ftrt.train.local.average import Average
-from ftrt.train.local.parameters import SyncedParameters
+from ftrt.train.local.parameters import SyncedParameters, held_by
+from ftrt.train.local.schedules import Schedules
 
 if TYPE_CHECKING:
     from ftrt.train.manager import Manager
@@ -52,9 +56,17 @@ class SyncCycle(ABC):
         self._loaded_fingerprint: int | None = None
         self._attempt: Attempt | None = None
         self._average: Average | None = None
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._schedules = Schedules(runtime.registry.schedulers)
+        self._mid_step = False
+        """The state is that of an inner step's end, before the script's lines that follow it."""
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        """Gradients that the update in progress must not see."""
+        self._replaying = False
+        """The inner step in progress only stands in for the one that its donor was in."""
         name = type(self).__name__.lower()
         runtime.registry.add_internal(name, self._load, self._save, layout=self._layout)
+        runtime.registry.add_fallback(f"{name}_model", parameters.load_model, parameters.save_model)
         runtime.add(_Audit(self._audited))
 
     @abstractmethod
@@ -74,23 +86,67 @@ class SyncCycle(ABC):
         """What must be the same in every replica at this round."""
 
     def __enter__(self) -> Self:
-        if self._hook is not None:
+        if self._hooks:
             raise RuntimeError(f"this {type(self).__name__} has already been entered")
         self._require_unwrapped()
         if self._attempt is None or self._attempt is not self._runtime.open_attempt:
-            self._average = None
-            self._begin_next_sync()
-        self._hook = self._parameters.optimizer.register_step_post_hook(self._after_inner_step)
+            self._attempt = self._average = None
+            if not self._runtime.settings.as_torchft:
+                self._begin_next_sync()
+                self._warn_of_hidden_schedule()
+        self._hooks = [
+            self._parameters.optimizer.register_step_pre_hook(self._before_inner_step),
+            self._parameters.optimizer.register_step_post_hook(self._after_inner_step),
+        ]
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        while self._hooks:
+            self._hooks.pop().remove()
         if error is None and self._average is not None:
             self._average.wait()  # replicas that go on may still need this one's part
 
+    def _before_inner_step(self, *_: object) -> None:
+        if self._runtime.registry.moving:  # DCP steps an optimizer to create its state
+            return
+        if self._attempt is None and self._runtime.settings.as_torchft:
+            self._join_before_update()
+        if not self._replaying:
+            self._schedules.catch_up()
+
+    def _join_before_update(self) -> None:
+        """A joiner leaves out this update, and so returns to the script just as its donor does."""
+        before = fingerprint(self._parameters.all)
+        self._hidden = [(p, p.grad) for p in held_by(self._parameters.optimizer)]
+        for parameter, _ in self._hidden:
+            parameter.grad = None
+        try:
+            self._begin_next_sync()
+        except BaseException:
+            self._show_gradients()
+            raise
+        self._replaying = self._mid_step
+        if not self._replaying and fingerprint(self._parameters.all) == before:
+            self._show_gradients()  # otherwise they are those of other weights
+
+    def _show_gradients(self) -> None:
+        for parameter, gradient in self._hidden:
+            parameter.grad = gradient
+        self._hidden = []
+
     def _after_inner_step(self, *_: object) -> None:
+        if self._runtime.registry.moving:
+            return
+        self._show_gradients()
+        self._schedules.observe()
+        replayed, self._replaying, self._mid_step = self._replaying, False, True
+        try:
+            if not replayed:
+                self._count_inner_step()
+        finally:
+            self._mid_step = False
+
+    def _count_inner_step(self) -> None:
         self._inner_steps += 1
         if self._attempt is None:  # the last round raised, and the script went on
             self._begin_next_sync()
@@ -102,6 +158,8 @@ class SyncCycle(ABC):
                 self._start_reduction()
 
     def _sync(self) -> None:
+        if self._attempt is None and self._runtime.settings.as_torchft:
+            self._begin_next_sync()
         self._finish_sync(self._average or self._start_reduction())
         self._begin_next_sync()
 
@@ -150,9 +208,12 @@ class SyncCycle(ABC):
         while True:
             # A GradScaler follows the inner steps, so a dropped sync must not roll it back.
             runtime.registry.scalers.forget()
-            self._attempt = None
-            runtime.send(Event.MOVE_ON)
-            attempt = self._attempt = runtime.send(Event.SYNC, block=True)
+            ours, self._attempt = self._attempt, None
+            # One that the script's own `start_quorum()` has begun is taken over.
+            if (begun := runtime.open_attempt) is None or begun is ours or begun.exchanged:
+                runtime.send(Event.MOVE_ON)
+            runtime.send(Event.SYNC, block=True)
+            attempt = self._attempt = runtime.joined()
             assert attempt is not None
             self._require_healed_model()
             if not attempt.too_few:  # otherwise every inner step would be taken for nothing
@@ -180,6 +241,16 @@ class SyncCycle(ABC):
                 *(parameters.names[id(parameters.rank_local[0])], settings.world_size),
             )
 
+    def _warn_of_hidden_schedule(self) -> None:
+        scheduled = any("initial_lr" in group for group in self._parameters.optimizer.param_groups)
+        if self._mid_step and scheduled and not self._runtime.registry.schedulers():
+            logger.warning(
+                "%s: the state was saved inside the optimizer's step(), so a scheduler that is "
+                "stepped after it is one step behind here. Pass it in Manager(state=...), where "
+                "%s can step it",
+                *(self._runtime.name, type(self).__name__),
+            )
+
     def _require_own_step(self) -> None:
         if self._attempt is None or self._attempt is not self._runtime.open_attempt:
             raise RuntimeError(
@@ -199,11 +270,15 @@ class SyncCycle(ABC):
         return {
             "inner_steps": self._inner_steps,
             "dropped_with": self._dropped_with,
+            "mid_step": self._mid_step,
+            "schedules_due": self._schedules.due,
             "local_fingerprint": fingerprint(self._parameters.all),
         }
 
     def _load(self, state: dict[str, Any]) -> None:
         self._inner_steps, self._dropped_with = state["inner_steps"], list(state["dropped_with"])
+        self._mid_step = state.get("mid_step", False)  # older checkpoints lack these two
+        self._schedules.load(state.get("schedules_due", {}))
         if not self._runtime.registry.resharding:
             self._loaded_fingerprint = state["local_fingerprint"]
 

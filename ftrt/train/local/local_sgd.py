@@ -33,7 +33,7 @@ class LocalSGD(SyncCycle):
 
     def sync(self) -> None:
         """Average now, and count the optimizer's steps anew. Every replica must call it."""
-        if self._hook is None:
+        if not self._hooks:
             raise RuntimeError("call sync() inside `with LocalSGD(...)`")
         self._sync()
 

@@ -1,14 +1,14 @@
 """Which parameters LocalSGD and DiLoCo synchronise, and the checks that none is left out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ftrt._torch import fsdp
-from ftrt.ckpt.dtensor import is_dtensor
-from ftrt.errors import ConfigError
+from ftrt.ckpt.dtensor import is_dtensor, local
+from ftrt.errors import ConfigError, StateMismatch
 
 
 def held_by(optimizer: Optimizer) -> list[Tensor]:
@@ -25,7 +25,7 @@ def require_plain_optimizer(name: str, optimizer: object) -> None:
 class SyncedParameters:
     def __init__(self, modules: Sequence[nn.Module], optimizer: Optimizer) -> None:
         """Frozen parameters are left out. A tied one belongs to the first module that has it."""
-        self.optimizer = optimizer
+        self._modules, self.optimizer = modules, optimizer
         sharded = (part for module in modules for part in fsdp.sharded_modules(module))
         self._fsdp_groups = fsdp.groups_of(*sharded)
         self.reshard()
@@ -57,6 +57,23 @@ class SyncedParameters:
 
     def reshard(self) -> None:
         fsdp.reshard(self._fsdp_groups)
+
+    def save_model(self) -> dict[str, Tensor]:
+        """Not by `state_dict`, since a fragment may not be able to load the keys that it saves."""
+        tensors = {}
+        for index, module in enumerate(self._modules):
+            persistent = {id(value) for value in module.state_dict(keep_vars=True).values()}
+            buffers = [(name, b) for name, b in module.named_buffers() if id(b) in persistent]
+            for name, tensor in (*module.named_parameters(), *buffers):
+                tensors[f"{index}.{name}"] = tensor.detach()
+        return tensors
+
+    def load_model(self, theirs: Mapping[str, Tensor]) -> None:
+        own = self.save_model()
+        if odd := sorted(own.keys() ^ theirs.keys()):
+            raise StateMismatch(f"only one of the job's model and this one has {odd[:3]}")
+        for name, tensor in own.items():
+            local(tensor).copy_(local(theirs[name]))
 
     def require_unchanged(self) -> None:
         if (stray := self._stray()) is not None:

@@ -11,7 +11,7 @@ from ftrt.ckpt.disk.directory import CheckpointDirectory, Saved
 from ftrt.ckpt.disk.resume import Resumption
 from ftrt.ckpt.disk.shard import Damaged
 from ftrt.ckpt.manifest import BadStream
-from ftrt.errors import ConfigError
+from ftrt.errors import ConfigError, RuntimeTimeoutError
 from ftrt.train.manager import Manager
 
 logger = logging.getLogger("ftrt")
@@ -63,7 +63,7 @@ class Resumer:
         try:
             self._runtime.ranks.gather(None, timeout_s=limit_s)
         except TimeoutError:
-            raise TimeoutError(
+            raise RuntimeTimeoutError(
                 f"not all ranks began to resume within {limit_s:g} s (connect_timeout): "
                 "every rank of a replica must make a Checkpointer"
             ) from None
