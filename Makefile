@@ -12,7 +12,7 @@ on_each_torch = failed=; for version in $(TORCH_VERSIONS); do \
 		&& "$$python" $(1) || failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "failed on torch$$failed"; exit 1; }
 
-.PHONY: demo test simulate soak test-versions test-nccl test-trainer lint wheel bench
+.PHONY: demo test simulate soak test-versions test-nccl test-trainer test-titan test-signatures lint wheel bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/ftrt demo
@@ -37,6 +37,21 @@ test-trainer: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest \
 		transformers==5.19.0 accelerate==1.12.0
 	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest tests/integrations/transformers
+
+test-titan: $(VENV)/.dev .clients/torchtitan
+	PYTHONPATH=$(abspath .clients/torchtitan) $(BIN)/python -m tests.clients.titan $(ARGS)
+
+test-signatures: $(VENV)/.dev .clients/torchft
+	$(BIN)/python -m tests.clients.signatures .clients/torchft
+
+# Each in a folder of its own, with only what the environment lacks.
+.clients/torchtitan: | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ torchtitan==0.3.0 \
+		torchdata==0.11.0 torch_checkpointing==0.1.1 spmd_types==0.2.3 einops==0.8.2 \
+		tyro==1.0.17 docstring_parser==0.18.0 typeguard==4.7.0 tensorboard==2.22.0 absl-py==2.5.1
+
+.clients/torchft: | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ torchft==0.2.0
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

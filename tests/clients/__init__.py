@@ -1,0 +1,1 @@
+"""Checks against torchft and torchtitan themselves. `make test` needs neither, and runs none."""
