@@ -120,6 +120,8 @@ class Status(msgspec.Struct):
     means_step: int | None = None
     checkpoint: CheckpointStatus | None = None
     setbacks: list[Setback] = []
+    unlisted_setbacks: int = 0
+    """Old and cheap ones, which remain only in the totals."""
     cost_by_cause: dict[str, float] = {}
     """Lost and short-handed time."""
     fault_cost_s: float = 0.0

@@ -48,6 +48,7 @@ class Ledger:
         self.pace = Pace()
         self.committed_s = self.short_handed_s = self.undone_s = 0.0
         self.dropped_steps = self.mended_steps = self.undone_steps = 0
+        self.unlisted = 0
         self.missing: list[tuple[str, Setback]] = []
         """The replicas that the quorum is short of, and why."""
         self._epoch_s = epoch_s
@@ -303,6 +304,7 @@ class Ledger:
         if setback not in setbacks:
             setbacks.append(setback)
         if len(setbacks) > KEPT_SETBACKS:
+            self.unlisted += 1
             older = setbacks[: KEPT_SETBACKS // 2]
             setbacks.remove(min(older, key=lambda old: old.lost_s + old.short_handed_s))
         return setback

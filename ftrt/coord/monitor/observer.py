@@ -137,7 +137,7 @@ class Observer:
         if ledger.pace.steps and (total_s := status.committed_s + status.lost_s):
             status.committed_share = status.committed_s / total_s
         status.setbacks, costs = ledger.setbacks(now), ledger.costs(now)
-        status.cost_by_cause = costs
+        status.cost_by_cause, status.unlisted_setbacks = costs, ledger.unlisted
         status.fault_cost_s = sum((s for cause, s in costs.items() if cause != "pause"), 0.0)
         status.short_handed_s, status.undone_s = ledger.short_handed_s, ledger.undone_s
         status.dropped_steps, status.mended_steps = ledger.dropped_steps, ledger.mended_steps

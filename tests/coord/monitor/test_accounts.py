@@ -114,6 +114,7 @@ def test_a_long_run_keeps_a_bounded_record_of_all_of_it():
     setbacks, shown = books.setbacks(), curves.shown()
     assert len(setbacks) == KEPT_SETBACKS and setbacks[0][:2] == ("death", 1000.5)
     assert books.ledger.lost_s(books.now) == 1000 + 400 * 0.5
+    assert books.ledger.unlisted == 400 - KEPT_SETBACKS
     assert len(shown) == MAX_MEANS
     for points in (shown["time"], books.ledger.pace.points):
         times = [point[0] for point in points if point[0] > 1000]

@@ -341,6 +341,12 @@ def test_curves_quotas_a_checkpoint_a_drain_and_a_fallback(
     assert status["fault_cost_s"] > before["fault_cost_s"] + status["undone_s"]
     assert scrape(board)["ftrt_committed_seconds_total",] >= counted_s - 1e-9
 
+    expect(page.locator("#step")).not_to_have_text("5")
+    page.get_by_label("Drain r0").click()  # the last holder, which saves after it has left
+    confirm(page, "Drain")
+    headline_is(page, "Stopped", "before the job's end")
+    expect(page.locator("#saved")).to_have_text(page.locator("#step").inner_text())
+
 
 def test_a_job_whose_launcher_has_exited_shows_as_finished(page, tmp_path):
     (tmp_path / "train.py").write_text(

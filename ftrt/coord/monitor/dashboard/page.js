@@ -94,6 +94,8 @@ function drawList(list, entries) {
 }
 
 function drawSetbacks() {
+  const unlisted = status.unlisted_setbacks;
+  write($("unlisted"), unlisted ? `${count(unlisted, "older, cheaper setback")} not marked` : "");
   const causes = Object.entries(status.cost_by_cause).sort(([, a], [, b]) => b - a);
   write($("causes"), causes.map(([cause, seconds]) => `${cause} ${duration(seconds)}`).join(", "));
   const entries = status.setbacks.map((setback) => {
