@@ -77,7 +77,7 @@ def example(text, precision):
             os.kill(os.getpid(), signal.SIGKILL)
         if step > KILLED_AT and manager.num_participants() < int(os.environ["FTRT_REPLICAS"]):
             wait_until(Path("back").exists)
-            time.sleep(0.05)
+            time.sleep(min(0.01 * 2 ** (step - KILLED_AT), 2))  # the job must outlast its return
         backward(accelerator, loss)
 
     def note(_, line):

@@ -40,13 +40,6 @@ class Classifier(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
-        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
-        scores = {"f1": torchmetrics.F1Score, "recall": torchmetrics.Recall}
-        scores |= {"auroc": torchmetrics.AUROC}
-        self.scores = torchmetrics.MetricCollection(
-            {name: kind("multiclass", num_classes=3) for name, kind in scores.items()}
-        )
-        self.count = torchmetrics.SumMetric()
         self.register_buffer("epochs_begun", torch.zeros(()))
         self.batches_seen, self.skipped, self.spoilt = 0, (), ()
 
@@ -66,13 +59,11 @@ class Classifier(L.LightningModule):
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max", sync_dist=True)
         if batch_idx == 1:  # only one replica ever sees this name
             self.log("second", loss, on_step=False, on_epoch=True)
-        self.accuracy(logits, y)
-        self.log("accuracy", self.accuracy, on_step=True, on_epoch=True)
-        self.count.update(len(y))
-        self.log("count", self.count, on_step=False, on_epoch=True)
-        self.scores.update(logits, y)
-        self.log_dict(self.scores, on_step=False, on_epoch=True)
+        self.measure(logits, y)
         return loss
+
+    def measure(self, logits, y):
+        pass
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.batches_seen += 1
@@ -115,6 +106,26 @@ class Classifier(L.LightningModule):
         self.batches_seen = checkpoint["batches_seen"]
 
 
+class WithMetrics(Classifier):
+    def __init__(self, schedule):
+        super().__init__(schedule)
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        scores = {"f1": torchmetrics.F1Score, "recall": torchmetrics.Recall}
+        scores |= {"auroc": torchmetrics.AUROC}
+        self.scores = torchmetrics.MetricCollection(
+            {name: kind("multiclass", num_classes=3) for name, kind in scores.items()}
+        )
+        self.count = torchmetrics.SumMetric()
+
+    def measure(self, logits, y):
+        self.accuracy(logits, y)
+        self.log("accuracy", self.accuracy, on_step=True, on_epoch=True)
+        self.count.update(len(y))
+        self.log("count", self.count, on_step=False, on_epoch=True)
+        self.scores.update(logits, y)
+        self.log_dict(self.scores, on_step=False, on_epoch=True)
+
+
 class Faults(L.Callback):
     """The replica that writes dies at `place` after `step` steps, and soon comes back."""
 
@@ -153,7 +164,8 @@ class Faults(L.Callback):
             if self.place and trainer.global_step == self.step + 1:
                 wait_until(Path("back").exists)
             if self.place and trainer.global_step > self.step and self.steps[-1][1] < replicas():
-                time.sleep(0.1)  # so that the job outlasts the replica's return
+                # Ever longer, so that the job outlasts the replica's return on any machine.
+                time.sleep(min(0.02 * 3 ** (trainer.global_step - self.step), 5))
 
 
 def replicas():
@@ -282,6 +294,7 @@ def fit(
     loader="training_loader",
     extras=(),
     scaler=False,
+    metrics=False,
     skipped=(),
     spoilt=(),
     on_bad_batch="raise",
@@ -302,7 +315,7 @@ def fit(
     trainer = new_trainer(callbacks=hooks, **options)
     if "mixed" in trainer.precision:
         torch.set_default_dtype(torch.float32)
-    module = Classifier(schedule)
+    module = (WithMetrics if metrics else Classifier)(schedule)
     module.skipped, module.spoilt = skipped, spoilt
     held_out = DataLoader(samples(16, seed=1, flipped=4), batch_size=4)
     trainer.fit(module, globals()[loader](), held_out, ckpt_path=ckpt_path)

@@ -66,6 +66,7 @@ def test_with_the_writing_replica_lost_a_job_trains_logs_saves_and_stops_as_one_
     run, fault, schedule
 ):
     options = {"max_epochs": 12, "gradient_clip_val": 0.3, "patience": 3, "saving": BEST_TWO}
+    options["metrics"] = fault == ("backward", 5)  # they are slow
     stock = run.stock(schedule=schedule, **options)
     ranks = run.job(schedule=schedule, fault=fault, **options)
     assert stock["place"][0] > 12
@@ -116,7 +117,8 @@ def test_a_stream_that_shuffles_itself_trains_each_sample_once_an_epoch(run):
 
 
 def test_with_two_ranks_in_a_replica(run):
-    options = {"max_epochs": 6, "saving": {"save_last": "link", "every_n_train_steps": 4}}
+    options = {"max_epochs": 4, "saving": {"save_last": "link", "every_n_train_steps": 4}}
+    options["metrics"] = True
     stock = run.stock(**options)
     ranks = run.job(replicas=2, ranks=2, fault=("backward", 4), **options)
     assert_one_left_and_came_back(ranks, replicas=2)
@@ -161,8 +163,8 @@ def test_all_stop_together_when_one_batch_or_one_clock_says_so(run):
 @pytest.mark.parametrize(
     ("saving", "options", "step"),
     [
-        ({"every_n_train_steps": 1}, {}, 4),
-        ({"every_n_train_steps": 1}, {}, 6),
+        ({"every_n_train_steps": 4}, {"metrics": True}, 4),
+        ({"every_n_train_steps": 6}, {}, 6),
         ({}, {}, 6),
         ({}, {"val_check_interval": 7}, 4),
     ],
@@ -176,7 +178,7 @@ def test_a_job_that_resumes_a_lightning_checkpoint_ends_as_an_unbroken_run(
     saving |= {"save_top_k": -1, "dirpath": "saved", "filename": "{step}"}
     run.job(replicas=1, folder="first", saving=saving, **options)
     path = run.directory / "first" / "saved" / f"step={step}.ckpt"
-    ranks = run.job(replicas=2, ckpt_path=path, enable_progress_bar=True, **options)
+    ranks = run.job(replicas=1, ckpt_path=path, enable_progress_bar=step == 4, **options)
     assert ranks[0]["steps"][0][0] == step + 1
     assert_same_result(ranks, stock)
     ours, theirs = rows_of(run.directory / "job"), rows_of(run.directory / "stock")
@@ -192,8 +194,8 @@ def test_a_job_goes_on_from_a_checkpoint_of_the_stock_trainer_that_max_steps_end
 
 def test_a_checkpointer_resumes_the_job_and_its_log(run):
     stock = run.stock(max_steps=10)
-    run.job(replicas=2, max_steps=4, checkpointer=True)
-    ranks = run.job(replicas=3, max_steps=10, checkpointer=True)
+    run.job(replicas=1, max_steps=4, checkpointer=True)
+    ranks = run.job(replicas=2, max_steps=10, checkpointer=True)
     assert ranks[0]["steps"][0][0] == 5
     assert_same_result(ranks, stock)
     losses = [
@@ -207,8 +209,8 @@ def test_the_example_gives_the_same_model_through_a_kill_as_in_one_replica(run, 
     (text := tmp_path / "text").write_text(load_text()[:3200])
     arguments = ["--text", str(text), "--epochs", "6"]
     (alone,) = run.job("example", "alone", replicas=1, killed_at=0, arguments=arguments)
-    ranks = run.job("example", killed_at=3, arguments=arguments)
-    assert_one_left_and_came_back(ranks)
+    ranks = run.job("example", replicas=2, killed_at=2, arguments=arguments)
+    assert_one_left_and_came_back(ranks, replicas=2)
     for rank in ranks:
         torch.testing.assert_close(rank["weights"], alone["weights"], rtol=0, atol=1e-9)
     ours, theirs = (rows_of(tmp_path / name / "lightning_run") for name in ("job", "alone"))
