@@ -31,6 +31,7 @@ SECTIONS = {
     "export": "Exporting a model",
     "trainable": "Only what trains",
     "loader": "The data loader",
+    "streams": "Streams",
     "evaluation": "A shared evaluation",
     "fp8_kernels": "FP8 kernels on a CPU",
     "fp8_collectives": "FP8 collectives",

@@ -103,6 +103,8 @@ class Script:
                 listen()
             case "compile":
                 time.sleep(1.5)
+            case "drain":
+                self.manager.drain()
             case "report":
                 self.manager.report_error(MemoryError())
             case "allreduce":

@@ -51,12 +51,6 @@ def one_process(steps):
     return module
 
 
-@pytest.fixture
-def connect():
-    with contextlib.ExitStack() as stack:
-        yield lambda **state: stack.enter_context(ftrt.Manager(state=state))
-
-
 @pytest.mark.parametrize(
     ("options", "steps"),
     [

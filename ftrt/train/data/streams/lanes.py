@@ -16,6 +16,8 @@ from ftrt.train.data.streams.lane import Lane, Recipe
 
 IDLE_LANES = 16
 """So many stay open after they have gone to another rank, since they often come back."""
+REHEARSALS = (1, 4, 16, 64, 256, 1024, 4096)
+"""In which windows. Hugging Face's state is right until its first shuffle buffer is used up."""
 _STAND_INS = 4
 
 
@@ -92,15 +94,19 @@ class Lanes:
             lane = Lane(recipe, index, cursor, position)
         elif lane.number < position:
             lane.catch_up(cursor, position)
-        elif index == 0 and lane.number == number == recipe.window + 1 and not lane.cursor.ended:
-            # A rehearsal, at the first cursor that can hold state: a stream that cannot be taken
-            # over must fail now, and not at the job's first fault.
+        elif index == 0 and lane.number == number and self._rehearses(lane):
             lane = Lane(recipe, index, lane.cursor, number)
         lane.skip_to(number)
         self._open[index] = lane
         while len(self._open) > lanes_held + IDLE_LANES:
             del self._open[next(iter(self._open))]
         return lane
+
+    def _rehearses(self, lane: Lane) -> bool:
+        """A stream that cannot be taken over must fail early, and not at the job's first fault."""
+        window, within = divmod(lane.number - 1, self._recipe.window)
+        due = REHEARSALS if lane.cursor.state else REHEARSALS[:1]
+        return window in due and not within and not lane.cursor.ended
 
     def _collated(self, samples: list[Any], lane: int, number: int) -> Any:
         seed_generators(self._recipe.seeds("load", lane, number))
