@@ -134,6 +134,10 @@ class Gradients(Participant, ABC):
         """A share has ended: reduce, if its last backward pass did not."""
 
     @abstractmethod
+    def were_changed(self) -> bool:
+        """Whether the script has written to the gradients since the last batch's backward pass."""
+
+    @abstractmethod
     def restore(self) -> None:
         """For a mend: make the gradients this rank's own again."""
 

@@ -98,6 +98,12 @@ class Workload:
     def _review(self) -> str:
         """Reduce, and agree with the replica's other ranks on what to do next."""
         attempt, gradients, trial, step = self.attempt, self.gradients, self.trial, self.step
+        if self._keeps and gradients.were_changed():
+            self._keeps = self._history.mends = self._history.could_mend = False
+            self._runtime.warn_once(
+                "the gradients were changed inside `for batch in share`, after what seemed its "
+                "last batch, so a death or a join will cost a step: clip after that loop"
+            )
         gradients.finish()
         if attempt.grouped:
             self._findings = step.compare(Peers(attempt, gradients), self._places())

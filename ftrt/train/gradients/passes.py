@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ftrt._torch import autograd
+from ftrt.ckpt import dtensor
 from ftrt.train.core.interface import Attempt, Batch, Event, Gradients, Runtime
 
 if TYPE_CHECKING:
@@ -18,6 +19,15 @@ _AFTER_BACKWARD = {
     *(Event.REQUEST, Event.REPEAT, Event.FORWARD, Event.SHARE, Event.MOVE_ON),
     *(Event.UPDATE, Event.SECOND_UPDATE, Event.VOTE, Event.INTERLUDE),
 }
+
+
+class _Watched:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._writes = weakref.ref(tensor), dtensor.writes_to(tensor)
+
+    def changed(self) -> bool:
+        tensor = self._tensor()
+        return tensor is not None and dtensor.writes_to(tensor) != self._writes
 
 
 def passes_of(runtime: Runtime) -> "Passes":
@@ -43,8 +53,10 @@ class Passes(Gradients):
         self._reduced_on: Batch | None = None
         self._witness: tuple[Attempt, Tensor, int] | None = None
         """A parameter, and its version when that attempt's gradients were reduced."""
-        self._partial: tuple[weakref.ref[Tensor], int] | None = None
-        """A gradient, and its version, after a batch that is not the share's last."""
+        self._partial: _Watched | None = None
+        """A gradient after a batch that is not the share's last."""
+        self._final: _Watched | None = None
+        """One after the last."""
 
     def add(self, reducer: "Reducer", place: tuple[int, int], options: dict[str, object]) -> None:
         """`options` are those that the model's collectives depend on."""
@@ -90,10 +102,13 @@ class Passes(Gradients):
         due = [reducer for reducer in reached if self._is_due(reducer)]
         if due and self._attempt is not None:
             self._reduce(self._attempt, due)
+            if self.batch is not None:
+                gradients = (p.grad for r in due for p in r.parameters if p.grad is not None)
+                self._final = next(map(_Watched, gradients), None)
         elif self.batch is not None and reached and reached[0].parameters:
             gradient = reached[0].parameters[0].grad
             if type(gradient) is Tensor:  # FSDP2 may still be adding to a DTensor
-                self._partial = weakref.ref(gradient), autograd.version(gradient)
+                self._partial = _Watched(gradient)
 
     def _reduce(self, attempt: Attempt, due: list["Reducer"]) -> None:
         batch = self._reduced_on = self.batch
@@ -151,9 +166,8 @@ class Passes(Gradients):
     # What the loader and the optimizer call.
 
     def weigh(self, batch: Batch | None) -> None:
-        partial, self._partial = self._partial, None
-        gradient = partial[0]() if partial and batch else None
-        if partial and gradient is not None and autograd.version(gradient) != partial[1]:
+        partial, self._partial, self._final = self._partial, None, None
+        if partial and batch and partial.changed():
             self.runtime.warn_once(
                 "the gradients were changed inside `for batch in share`, where they hold only some "
                 "batches, so the result can depend on the number of replicas: clip after that loop"
@@ -169,6 +183,9 @@ class Passes(Gradients):
         self._settle()
         if self._reduced_on is not self.batch and (attempt := self.runtime.send(Event.BACKWARD)):
             self._reduce(attempt, [])
+
+    def were_changed(self) -> bool:
+        return self._final is not None and self._final.changed()
 
     def restore(self) -> None:
         self._witness = None

@@ -92,6 +92,7 @@ class Script:
     batch_s: float = 0.0
     checkpoints: str | None = None
     scaled: bool = False
+    clips_inside: bool = False
 
     def reach(self, point):
         """The factor for the loss. Each line of the plot happens once."""
@@ -141,7 +142,8 @@ class Script:
                 batches = self.accumulate(share, model, scaler)
                 self.reach("after")
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(module.parameters(), 0.2)
+                if not self.clips_inside:
+                    nn.utils.clip_grad_norm_(module.parameters(), 0.2)
                 stepped = bool(scaler.step(optimizer))
                 scaler.update()
                 tries.append(Try(self.step, batches, stepped, share.means["loss"]))
@@ -158,6 +160,8 @@ class Script:
                 if not again:
                     share.record(loss=loss)
                 scaler.scale(loss * factor).backward()
+            if self.clips_inside and turn == len(share) - 1:
+                nn.utils.clip_grad_norm_(self.module.parameters(), 0.2)
             batches += [share.index] * (share.weight > 0)
         return batches
 

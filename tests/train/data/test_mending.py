@@ -53,3 +53,11 @@ def test_a_step_that_cannot_be_mended_is_dropped(plotted, options):
     results = outcomes(survivor)
     assert_plain(results)
     assert dropped(results[0]) == [1]
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_gradients_that_were_clipped_inside_the_inner_loop_are_not_kept(plotted, fsdp):
+    scripts = (Script(plot, fsdp=fsdp, clips_inside=True) for plot in ({(0, 1): "die"}, {}))
+    results = outcomes(plotted().start(*scripts)[1])
+    assert_plain(results)
+    assert dropped(results[0]) == [0]
