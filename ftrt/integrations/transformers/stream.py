@@ -133,7 +133,7 @@ class Stream(Steps):
         self._first = [0, 0]
         """The epoch and the step at which the loader began."""
         self._mark = Mark(0, 0, 0)
-        self._checksum = self._checksum_of_first_batch()
+        self._checksum = self._jobs_checksum = self._checksum_of_first_batch()
 
     def open(self, manager: "ftrt.Manager", on_bad_batch: Any) -> None:
         options = loading_options(self._dataloader)
@@ -162,6 +162,12 @@ class Stream(Steps):
         return zlib.crc32(repr([tensor.tolist() for tensor in tensors]).encode())
 
     def unpack(self, given: Any) -> Batch:
+        # Here and not in the heal, which would take an error for a passing fault.
+        if self._jobs_checksum != self._checksum:
+            raise ValueError(
+                "train_dataset begins with other samples than the job's: it must give the same "
+                "ones in every replica, so give its shuffle a seed"
+            )
         return Batch(*given)
 
     @property
@@ -192,12 +198,12 @@ class Stream(Steps):
             self._reader.step(_Place(self.epoch, self._mark.batches_done // self.batches_per_step))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first": list(self._first), "mark": list(self._mark), "checksum": self._checksum}
+        return {
+            "first": list(self._first),
+            "mark": list(self._mark),
+            "checksum": self._jobs_checksum,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["checksum"] != self._checksum:
-            raise ValueError(
-                "train_dataset begins with other samples than the job's: it must give the same "
-                "ones in every replica, so give its shuffle a seed"
-            )
+        self._jobs_checksum = state["checksum"]
         self._first[:], self._mark = state["first"], Mark(*state["mark"])

@@ -91,7 +91,7 @@ class Faults(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         """The steps take no time, so a job would be over before its dead had returned."""
-        due = [index for index, (_, step) in self.kills.items() if state.global_step >= step + 2]
+        due = [index for index, (_, step) in self.kills.items() if state.global_step > step]
         if due and self.trainer.manager.num_participants() < int(os.environ["FTRT_REPLICAS"]):
             wait_until(lambda: all(Path(f"back-{index}").exists() for index in due))
             time.sleep(0.1)
@@ -203,7 +203,7 @@ def streamed(samples, kind):
         return Rows(samples)
 
     def noted(sample):
-        note("read", restarted=restarted())
+        note("read")
         return sample
 
     stream = datasets.Dataset.from_list(samples).to_iterable_dataset(num_shards=3).map(noted)

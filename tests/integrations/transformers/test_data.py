@@ -6,13 +6,16 @@ import torch
 from tests.integrations.transformers.compare import assert_as_stock, notes
 
 
-@pytest.mark.parametrize(("stream", "workers"), [("ordered", 0), ("shuffled", 0), ("plain", 1)])
-def test_a_stream_gives_the_stock_steps_over_several_epochs(run, stream, workers):
-    options = {"stream": stream, "max_steps": 14, "dataloader_num_workers": workers}
-    options |= {"eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 4}
+@pytest.mark.parametrize(
+    ("stream", "replicas", "workers"), [("ordered", 3, 0), ("shuffled", 2, 0), ("plain", 2, 1)]
+)
+def test_a_stream_gives_the_stock_steps_over_two_epochs(run, stream, replicas, workers):
+    options = {"stream": stream, "max_steps": 11, "dataloader_num_workers": workers}
+    options |= {"eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 7}
     stock = run.stock("lm", **options)
-    assert stock["counts"]["epochs"] == 3
-    assert_as_stock(run.job("lm", deaths=1, kills={0: ("forward", 9)}, **options), stock)
+    assert stock["counts"]["epochs"] == 2
+    results = run.job("lm", replicas, deaths=1, kills={0: ("forward", 7)}, **options)
+    assert_as_stock(results, stock, replicas)
     if stream == "ordered":
         reads = notes(run.directory / "job", "read")
         assert sum(read["replica"] == 1 for read in reads) < 3 * 43, "lanes share one reading"

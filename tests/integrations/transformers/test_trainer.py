@@ -61,8 +61,9 @@ def test_trl_logs_the_metrics_of_all_replicas(run):
 @pytest.mark.parametrize("fsdp", [None, True])
 def test_replicas_of_two_ranks(run, fsdp):
     options = EVERY_3 | {"load_best_model_at_end": True, "include_num_input_tokens_seen": "all"}
-    stock = run.stock("lm", gradient_accumulation_steps=6, num_train_epochs=3, **options)
-    options |= {"gradient_accumulation_steps": 3, "num_train_epochs": 3, "fsdp": fsdp}
+    options |= {"eval_steps": 4, "save_steps": 4}
+    stock = run.stock("lm", gradient_accumulation_steps=6, **options)
+    options |= {"gradient_accumulation_steps": 3, "fsdp": fsdp}
     results = run.job("lm", 2, 2, deaths=1, kills={1: ("forward", 2)}, **options)
     assert_as_stock(results, stock, processes=4)
 
