@@ -82,7 +82,10 @@ class Faults(TrainerCallback):
 
     def reach(self, event, state):
         if self.kills.get(replica()) == (event, state.global_step) and not restarted():
+            Path("died").touch()
             die()
+        if event == "on_prediction_step" and (event, state.global_step) in self.kills.values():
+            wait_until(Path("died").exists)  # or this replica could take all the batches
 
     def on_train_begin(self, args, state, control, model, **_):
         model.register_forward_hook(lambda *_: self.reach(model.training and "forward", state))
