@@ -8,6 +8,7 @@ valid here, with the same defaults. It exits 1 if docs/migrating.md does not nam
 
 import importlib
 import inspect
+import itertools
 import json
 import os
 import pkgutil
@@ -84,8 +85,8 @@ def resolve(place):
     return value
 
 
-def differences(theirs, ours):
-    """Each as the argument's name and what is wrong with it."""
+def differences(theirs, ours, other_defaults):
+    """What is wrong with each argument. Only another default can be excused, by its name."""
     by_name = {name: (kind, default) for name, kind, default in ours}
     kinds = {kind for kind, _ in by_name.values()}
     order = [name for name, kind, _ in ours if kind in POSITIONAL]
@@ -94,54 +95,50 @@ def differences(theirs, ours):
             continue
         if name not in by_name:
             if not kinds.issuperset(VARIADIC):
-                yield name, "is missing"
+                yield f"{name} is missing"
         elif kind in POSITIONAL and order[index : index + 1] != [name]:
-            yield name, f"is not argument {index + 1}"
-        elif default not in (REQUIRED, own := by_name[name][1]) and (
-            default != HIDDEN or own == REQUIRED
-        ):
-            yield name, f"defaults to {default} there, and is {own} here"
+            yield f"{name} is not argument {index + 1}"
+        elif (own := by_name[name][1]) == REQUIRED and default != REQUIRED:
+            yield f"{name} is required only here"
+        elif default not in (REQUIRED, HIDDEN, own) and name not in other_defaults:
+            yield f"{name} defaults to {default} there, and to {own} here"
     known = {name for name, _, _ in theirs}
     for name, (kind, default) in by_name.items():
         if name not in known and kind not in VARIADIC and default == REQUIRED:
-            yield name, "is required only here"
+            yield f"{name} is required only here"
 
 
-def compare(surface):
-    """Each difference, as the word that the manual must have for it and a description."""
-    missing = []
+def unlisted(surface, manual):
+    first_cells = re.findall(r"^\|(.*?)\|", manual.partition("## Names that are missing")[2], re.M)
+    missing = set(re.findall(r"`([\w.]+)`", " ".join(first_cells)))
+    other_defaults = re.findall(r"`(\w+)` defaults to", manual)
     for place, theirs in surface.items():
-        if any(re.match(rf"{re.escape(whole)}[.:]", place) for whole in missing):
-            continue
         try:
             value = resolve(place)
         except (ImportError, AttributeError):
-            missing.append(place)
-            yield re.split("[.:]", place)[-1] if ":" in place else place, f"{place} is missing"
+            words = re.split("[.:]", place)
+            runs = itertools.combinations(range(len(words) + 1), 2)
+            if missing.isdisjoint(".".join(words[start:end]) for start, end in runs):
+                yield f"{place} is missing"
             continue
         if theirs is not None and (ours := parameters(value)) is not None:
-            for name, problem in differences(theirs, ours):
-                yield name, f"{place}({name}) {problem}"
+            yield from (f"{place}: {text}" for text in differences(theirs, ours, other_defaults))
 
 
 def main(folders):
     from ftrt.compat import install
 
-    code = " ".join(re.findall("`(.+?)`", (ROOT / "docs" / "migrating.md").read_text()))
-    manual = {*re.findall(r"\w+", code), *re.findall(r"[\w.]+", code)}
     install()
     failed = False
     for folder in [PEER, *folders]:
         env = environment("torchft")
         env["PYTHONPATH"] = os.pathsep.join([str(folder), env["PYTHONPATH"]])
         surface = json.loads(subprocess.check_output([sys.executable, __file__], env=env))
-        found = list(compare(surface))
-        unlisted = [text for word, text in found if word not in manual]
-        words = ", ".join(sorted({word for word, _ in found} & manual))
-        print(f"{folder}: {len(surface)} names compared. Listed as different: {words}")
-        for text in unlisted:
-            print(f"  NOT LISTED: {text}")
-        failed |= bool(unlisted)
+        found = list(unlisted(surface, (ROOT / "docs" / "migrating.md").read_text()))
+        print(f"{folder}: {len(surface)} names, {len(found)} unlisted differences")
+        for text in found:
+            print(f"  {text}")
+        failed |= bool(found)
     return failed
 
 

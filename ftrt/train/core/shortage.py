@@ -41,10 +41,12 @@ class Shortage:
 
     def all_ranks_can_save(self) -> bool:
         """After a `QuorumTimeoutError`, whose cause may also be that one of them is gone."""
+        if self._ranks.index and not self._client.link.connected:  # rank 0 may host the store
+            return False
         return all(self._ask_ranks(self._client.rank.valid, "valid") or [False])
 
     def _ask_ranks(self, own: bool, question: str) -> list[bool] | None:
         try:
             return self._ranks.gather(own, f"{question}/{self._client.rank.turn}", _MEETING_S)
-        except TimeoutError:
+        except RuntimeError:  # a rank is late, or gone
             return None

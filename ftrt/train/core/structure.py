@@ -129,7 +129,7 @@ class Structure:
 
     def load_options(self, theirs: dict[str, Any]) -> list[str]:
         """Take over the donor's live learning rates and the like. Names those that differed."""
-        groups, stale = list(self._live_groups()), []
+        groups, stale = self._live_groups(), []
         if len(groups) != len(theirs["options"]):
             return []
         for (place, group), options in zip(groups, theirs["options"], strict=True):
@@ -142,13 +142,16 @@ class Structure:
                         group[key] = value
         return stale
 
-    def _live_groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        found: dict[int, Any] = {}
+    def _live_groups(self) -> list[tuple[str, dict[str, Any]]]:
+        optimizers: dict[int, Any] = {}
         for optimizer, _ in self._optimizers:
-            _find_optimizers(optimizer, found)
-        for optimizer in found.values():
-            for index, group in enumerate(optimizer.param_groups):
-                yield f"{type(optimizer).__name__}.param_groups[{index}]", group
+            _find_optimizers(optimizer, optimizers)
+        groups: dict[int, tuple[str, dict[str, Any]]] = {}  # a wrapper shows its optimizer's
+        for optimizer in optimizers.values():
+            for index, group in enumerate(getattr(optimizer, "param_groups", ())):
+                place = f"{type(optimizer).__name__}.param_groups[{index}]"
+                groups.setdefault(id(group), (place, group))
+        return list(groups.values())
 
     def _set_trainable(self, trainable: dict[str, bool]) -> None:
         for name, parameter in self._parameters():
@@ -162,9 +165,9 @@ class Structure:
 
 
 def _find_optimizers(optimizer: Any, found: dict[int, Any]) -> None:
-    """With those that it holds, as a container of several does. `found` is by their groups' id."""
-    if id(optimizer.param_groups) not in found:
-        found[id(optimizer.param_groups)] = optimizer
+    """With those that it holds, as a container of several does."""
+    if id(optimizer) not in found:
+        found[id(optimizer)] = optimizer
         for held in getattr(optimizer, "__dict__", {}).values():
             for item in held if isinstance(held, list | tuple) else [held]:
                 if isinstance(item, Optimizer):
