@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ftrt._torch import dtensor as private
-from ftrt._torch.autograd import version
 from ftrt.ckpt.manifest import Sharding
 
 
@@ -22,11 +21,6 @@ def is_dtensor(value: object) -> bool:
 def local(tensor: Any) -> torch.Tensor:
     """The part of `tensor` that this rank holds, outside autograd."""
     return private.awaited(private.local_shard(tensor) if is_dtensor(tensor) else tensor).detach()
-
-
-def writes_to(tensor: Any) -> int:
-    """It grows with each change in place. Some count on a DTensor, and some on its shard."""
-    return version(tensor) + (version(private.local_shard(tensor)) if is_dtensor(tensor) else 0)
 
 
 def describe(tensor: Any) -> Sharding | None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ftrt.ckpt import HTTPTransport, dtensor, tree
+from ftrt._torch.autograd import version
+from ftrt.ckpt import HTTPTransport, tree
 from ftrt.ckpt.codec import UnsupportedState
 from ftrt.coord.messages import Answer, Compute, Export, Receive, Resume, Roster, Send
 from ftrt.errors import StateMismatch, describe
@@ -22,7 +23,7 @@ _KEYS_SHOWN = 3
 
 
 def _unchanged(versions: list[tuple[Tensor, int]]) -> bool:
-    return all(dtensor.writes_to(tensor) == before for tensor, before in versions)
+    return all(version(tensor) == before for tensor, before in versions)
 
 
 class Healer:
@@ -133,7 +134,7 @@ class Healer:
                 client.transport.send_checkpoint(joiners, step, self._exported, self._timeout)
             elif not self._versions:  # or else an earlier joiner's offer still stands
                 live = self._updated()
-                versions = [(tensor, dtensor.writes_to(tensor)) for tensor in live]
+                versions = [(tensor, version(tensor)) for tensor in live]
                 client.transport._offer_while_training(
                     step, self._exported, self._timeout, live, lambda: _unchanged(versions)
                 )

@@ -23,7 +23,9 @@ class ShareGuard(Participant):
     @property
     def trained(self) -> bool:
         share = self.share
-        return share is not None and bool(share._attempt.committed) and share._taken == len(share)
+        return (
+            share is not None and bool(share._attempt.committed) and share._taken == share._length
+        )
 
     @contextlib.contextmanager
     def offering(self, share: Share) -> Iterator[None]:
@@ -48,7 +50,7 @@ class ShareGuard(Participant):
             share._gradients.discard()
             for parameter in self._runtime.audited():
                 parameter.grad = None
-        if attempt is self._runtime.open_attempt and share._taken < len(share):
+        if attempt is self._runtime.open_attempt and share._taken < share._length:
             self.share = None  # a loop that broke off has not used up its attempt
 
     def check(self, event: Event) -> None:
@@ -90,10 +92,10 @@ class ShareGuard(Participant):
             return
         if not (share._taken or self._offered):  # the script left the loop, and trains otherwise
             return
-        if (share._can_grow and not share._ended) or share._taken < len(share):
+        if (share._can_grow and not share._ended) or share._taken < share._length:
             raise RuntimeError(
                 f"{event} before `for batch in share` had ended, after {share._taken} of "
-                f"{len(share)} batches. To give a step up, call manager.report_error"
+                f"{share._length} batches. To give a step up, call manager.report_error"
             )
         if not share._ended:
             share._end()

@@ -33,6 +33,8 @@ class Workload:
         self._mends_left = MAX_MENDS * history.mends
         self._keeps = False
         """Whether the gradients are kept for a mend. It is known from the first batch on."""
+        self.last_is_known = False
+        """The script has asked for the length, so it may do something after the last batch."""
         self._findings = Findings()
 
     def begin(self) -> None:
@@ -73,7 +75,8 @@ class Workload:
         batches, which it has added."""
         attempt, gradients = self.attempt, self.gradients
         while (need := self._review()) == "mend":
-            pads = gradients.reductions > 1  # the others' last batch will reduce that often
+            # Whatever else the others do in their last batch, this replica must do too.
+            pads = gradients.reductions > 1 or self.last_is_known
             gradients.restore()
             self.tally.total, self._mends_left = None, self._mends_left - 1
             self._runtime.mend(self._claim(tuple(self._held), self.trial.suspect))
@@ -98,7 +101,7 @@ class Workload:
     def _review(self) -> str:
         """Reduce, and agree with the replica's other ranks on what to do next."""
         attempt, gradients, trial, step = self.attempt, self.gradients, self.trial, self.step
-        if self._keeps and gradients.were_changed():
+        if self._keeps and self.last_is_known and gradients.were_changed():
             self._keeps = self._history.mends = self._history.could_mend = False
             self._runtime.warn_once(
                 "the gradients were changed inside `for batch in share`, after what seemed its "

@@ -34,10 +34,15 @@ class Share:
         """The latest batch's place among the step's batches, from 0."""
 
     def __len__(self) -> int:
+        self._work.last_is_known = True
+        return self._length
+
+    @property
+    def _length(self) -> int:
         return len(self._work.batches)
 
     def __iter__(self) -> Self:
-        if self._ended and self._taken == len(self):
+        if self._ended and self._taken == self._length:
             raise RuntimeError(
                 "a share gives its batches once, and this one has ended. To train two models on "
                 "them, as in a GAN, run both backward passes inside one `for batch in share`, and "
@@ -54,8 +59,8 @@ class Share:
         else:
             stopwatch.stop()
             self._idle = self._idle or self._backwards == self._gradients.backwards
-            work.trial.after_batch(work.batches[turn - 1], last=turn == len(self))
-        if turn == len(self) and not self._grows():
+            work.trial.after_batch(work.batches[turn - 1], last=turn == self._length)
+        if turn == self._length and not self._grows():
             raise StopIteration
         stopwatch.start()
         batch, samples = work.load(turn)

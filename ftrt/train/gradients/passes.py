@@ -23,11 +23,19 @@ _AFTER_BACKWARD = {
 
 class _Watched:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._writes = weakref.ref(tensor), dtensor.writes_to(tensor)
+        self._tensor, self._version = weakref.ref(tensor), autograd.version(tensor)
+        # PyTorch's foreach operations do not count as changes to a DTensor.
+        self._sum = _sum_of(tensor) if dtensor.is_dtensor(tensor) else None
 
     def changed(self) -> bool:
-        tensor = self._tensor()
-        return tensor is not None and dtensor.writes_to(tensor) != self._writes
+        if (tensor := self._tensor()) is None:
+            return False
+        moved = self._sum is not None and not self._sum.equal(_sum_of(tensor))
+        return moved or autograd.version(tensor) != self._version
+
+
+def _sum_of(tensor: Tensor) -> Tensor:
+    return dtensor.local(tensor).sum().nan_to_num()
 
 
 def passes_of(runtime: Runtime) -> "Passes":
