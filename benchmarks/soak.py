@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+import statistics
 import tempfile
 import threading
 import time
@@ -33,7 +34,7 @@ def footprint(soak: Soak) -> Footprint:
     for _ in range(15):  # the last group's threads and sockets close in the background
         soak.job.await_everyone()
         samples.append((process.num_fds(), process.num_threads(), process.memory_info().rss))
-    descriptors, threads, memory = map(min, zip(*samples, strict=True))
+    descriptors, threads, memory = map(statistics.median, zip(*samples, strict=True))
     return descriptors, threads, memory / 2**20
 
 

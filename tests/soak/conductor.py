@@ -1,6 +1,7 @@
 """Deals the faults, counts those that hit, and checks the result."""
 
 import contextlib
+import itertools
 import random
 import time
 from collections import Counter, defaultdict
@@ -155,17 +156,16 @@ class Soak(contextlib.ExitStack):
         )
 
     def during(self):
-        """A mend or a join lasts from its report to the end of that rank's attempt."""
+        """A mend or a join lasts from its report until a rank of that replica ends the attempt."""
         living = [(0, [r.told for r in x.ranks], x.ended_at) for x in self.job.replicas.values()]
         spans = defaultdict(list)
         for _, ranks, ended_at in [*self.job.lives, *living]:
-            for told in ranks:
-                end = ended_at
-                for news in reversed(told):
-                    if news.kind in ("commit", "drop"):
-                        end = news.at
-                    else:
-                        spans[news.kind].append((news.at, end))
+            end = ended_at
+            for news in sorted(itertools.chain(*ranks), key=lambda news: -news.at):
+                if news.kind in ("commit", "drop"):
+                    end = news.at
+                else:
+                    spans[news.kind].append((news.at, end))
         return Counter(
             moment
             for moment in ("mending", "joining")
