@@ -15,6 +15,7 @@ import tokenizers
 import torch
 import transformers
 from accelerate import ParallelismConfig
+from packaging.version import Version
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
@@ -202,6 +203,8 @@ class Rows(torch.utils.data.IterableDataset):
 
 
 def streamed(samples, kind):
+    if Version(transformers.__version__) < Version("5.27.1"):
+        samples = (samples * 2)[:48]  # whole steps, since it mishandles a stream's short last one
     if kind == "plain":
         return Rows(samples)
 
