@@ -65,6 +65,7 @@ class ShareGuard(Participant):
         elif share._ended or not (share._taken and share._can_grow):
             return
         elif event is Event.ZERO and share._attempt.failed:
+            self._require_trained("zero_grad() came")  # which ends the share of a failed attempt
             share._close()
         elif event is Event.ZERO:
             raise RuntimeError(

@@ -41,8 +41,15 @@ class Resumable:
         self.at = state["at"]
 
 
+class _Growing(Resumable):
+    """Its state outgrows the room that the last step's left for it."""
+
+    def state_dict(self):
+        return super().state_dict() | {"log": "." * 100 * self.at}
+
+
 def _resume(rows, lane, lanes):
-    return Resumable(indices_of(lane), rows.__getitem__)
+    return _Growing(indices_of(lane), rows.__getitem__)
 
 
 def resumable(rows=None):

@@ -6,10 +6,21 @@ import os
 import pytest
 import torch
 
+import ftrt
 from tests.support.processes import ChildFailed
-from tests.train.data.plotted import Rows, assert_plain, batches_at, dropped, outcomes
+from tests.train.data.plotted import (
+    BATCH_SIZE,
+    Model,
+    Outcome,
+    Rows,
+    assert_plain,
+    batches_at,
+    dropped,
+    outcomes,
+)
 from tests.train.data.streamed import LANES, ORDER, Streamed, generator, resumable, steps_of
 from tests.train.data.test_joins import go_on, hear
+from tests.train.together import seeded, sgd
 
 BAD = 305
 """In step 2, in lane 3."""
@@ -50,6 +61,34 @@ def test_a_dropped_step_has_the_same_batches_though_the_script_changed_them(plot
     results = outcomes(survivor)
     assert_plain(results, order=ORDER)
     assert dropped(results[0]) == [2]
+
+
+def giving_up(index):
+    """One rank alone leaves its share once, after the last backward pass."""
+    module = seeded(Model)
+    inner, mishaps = sgd(module.parameters()), [1] * (os.environ["RANK"] == "1")
+    with ftrt.Manager(state={"model": module, "optim": inner}) as manager:
+        model = ftrt.DistributedDataParallel(manager, module)
+        optimizer = ftrt.Optimizer(manager, inner)
+        for share in ftrt.StreamLoader(manager, generator(), BATCH_SIZE, LANES, num_workers=0):
+            optimizer.zero_grad()
+            try:
+                for turn, (x, items) in enumerate(share, 1):
+                    share.weigh(items.sum())
+                    model(x, items).backward()
+                    if turn == len(share) and manager.current_step() in mishaps:
+                        raise MemoryError(mishaps.pop())
+            except MemoryError as error:
+                manager.report_error(error)
+                optimizer.zero_grad()
+                continue
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 0.2)
+            optimizer.step()
+    return Outcome(module.state_dict(), [])
+
+
+def test_a_rank_that_gives_its_share_up_still_meets_the_others_in_their_collectives(plotted):
+    assert_plain(outcomes(*plotted(2).start(giving_up)), order=ORDER)
 
 
 def test_a_joiner_takes_lanes_over_after_a_step_that_overlapped_its_heal(plotted):

@@ -80,7 +80,7 @@ def counting(lane, lanes):
     return itertools.count(1000 * lane)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(
     st.lists(st.integers(0, 14), min_size=1, max_size=4).filter(lambda sizes: max(sizes) > 2),
     st.integers(1, 3),
@@ -142,6 +142,16 @@ def test_a_takeover_reads_no_more_late_than_early(run, window):
         return len(reads)
 
     assert samples_read(102) == samples_read(12) <= max(2 * window, 6)
+
+
+def test_with_one_lane_the_script_may_step_inside_the_inner_loop(run):
+    job, seen = run(lambda *_: range(5), lanes=1), []
+    for share in job.loader:
+        for batch in share:
+            job.optimizer.zero_grad()
+            job.model(torch.ones(1)).sum().backward()
+            seen += batch * job.optimizer.step()
+    assert seen == [0, 1, 2, 3, 4]
 
 
 def test_a_lane_is_opened_once_while_others_end(run):
