@@ -172,7 +172,9 @@ class Ask(Message, frozen=True):
     """Between a rank and its manager server: how many steps it has run, dropped ones included."""
     claim: Claim | None = None
     resigned: bool = False
-    """Its last attempt succeeded, but it did not commit, so the others may still do so."""
+    """Its last attempt succeeded, but it did not commit. That must not abort the others."""
+    sick: bool = False
+    """It has computed wrongly, so its state counts only if no other replica holds that version."""
 
     @property
     def mends(self) -> bool:

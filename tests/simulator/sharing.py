@@ -171,7 +171,7 @@ class Process(loops.Process):
             require(self._flaw == "device", "14: only a sick replica is blamed")
             counts["sick replicas"] += 1
             self._convictions += 1
-            self.rank.resign()
+            self.rank.sick = True
 
     def _call_retire(self):
         if self._convictions > 1:

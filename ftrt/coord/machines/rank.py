@@ -62,6 +62,8 @@ class Rank:
 
         self.version: Version = self._start(0)
         self.valid = True
+        self.sick = False
+        """It has computed wrongly, and the lighthouse has yet to have it healed."""
         self.checked: Version | None = None
         """The last version that the lighthouse let train, after an audit if one was due."""
         self.roster: Roster | None = None
@@ -138,6 +140,7 @@ class Rank:
                 passes=self._passes,
                 claim=claim,
                 resigned=self._resigned,
+                sick=self.sick,
             )
         )
         self._passes += not (can_move or ask.mends)
@@ -201,7 +204,7 @@ class Rank:
         if isinstance(answer, Train):
             self._announced, self._exported = answer.heal_next, None
             if not answer.unchecked:
-                self.checked = ask.version
+                self.checked, self.sick = ask.version, False
             self.interlude.trains(answer)
             if answer.roster is not None:
                 self.roster, self._intact = answer.roster, True
@@ -302,7 +305,7 @@ class Rank:
 
     def healed(self) -> None:
         assert isinstance(self.answer, Receive)
-        self.version, self.valid = self.answer.version, True
+        self.version, self.valid, self.sick = self.answer.version, True, False
         self._heals += 1
         self._healed_step = self.version.step
 

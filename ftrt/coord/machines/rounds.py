@@ -73,7 +73,8 @@ class Rounds:
         ready = self._ready()
         if self._shortage(ready) or self._resume(ready):
             return
-        holders = self._audited(recovery.best_holders(ready, job.origin))
+        holders = recovery.best_holders(ready, job.origin)
+        holders = self._audited([member for member in holders if not member.ask.sick] or holders)
         ready = [member for member in ready if member in job.asking]
         if len(ready) >= job.settings.min_replicas and not self._shares.turn_away_void(holders):
             self._stop_waiting()
@@ -179,7 +180,10 @@ class Rounds:
                 member.odd_at_heals = None
         for member in odd:
             found = f"at step {step} the parameters of {member.name} differ from {listed(right)}"
-            if member.odd_at_heals is None:
+            if self._shares.tore(member):
+                advice = "the script writes to them before the update, so joins no longer overlap"
+                job.record("audit", f"{found}: {advice}", member.name, warning=True)
+            elif member.odd_at_heals is None:
                 member.odd_at_heals = member.ask.heals
                 job.record("audit", f"{found}; healing it", member.name, warning=True)
             elif member.odd_at_heals < member.ask.heals:

@@ -17,6 +17,9 @@ class Shares:
         self._overlap: tuple[Compute, Version, set[Member]] | None = None
         """While holders compute: a joiner's answer, their version, and who has yet to get it."""
         self._overlaps = 0
+        self._served_live: set[Member] = set()
+        """The joiners of that step."""
+        self._tears = False
 
     def turn_away_void(self, holders: list[Member]) -> bool:
         """Whether the round must wait for some to drop batches that others have redone."""
@@ -44,7 +47,8 @@ class Shares:
         return wanted
 
     def mend(self, holders: list[Member], step: int) -> list[Allotment] | None:
-        job, overlap, self._overlap = self._job, self._overlap, None
+        job, overlap = self._job, self._overlap
+        self._overlap, self._served_live = None, set()
         allotments = dealing.mend([member.ask.claim for member in holders])
         if allotments is None:
             return None
@@ -56,12 +60,18 @@ class Shares:
             job.record("mend", f"mending step {step}: {count} batches are dealt again")
         return allotments
 
+    def tore(self, odd: Member) -> bool:
+        """Whether an overlap explains why it has failed an audit. If so, there are no more."""
+        self._tears |= (explained := odd in self._served_live)
+        self._served_live.discard(odd)
+        return explained
+
     def overlap(self) -> None:
         """Once only joiners are busy with a heal, the holders compute the step meanwhile."""
         job = self._job
         if self._overlap is not None:
             self._release_joiners(*self._overlap)
-        if not job.healing:
+        if self._tears or not job.healing:
             return
         holders = sorted(job.incumbents - job.healing, key=lambda member: member.order)
         receiving = all(isinstance(member.answer, Receive) for member in job.healing)
@@ -85,6 +95,7 @@ class Shares:
         job.quorum.intact, job.deadline = False, None
         seatless = Compute(0, name, Allotment((), None, len(holders)))
         self._overlap = seatless, version, set(job.healing)
+        self._served_live = set(job.healing)
         job.record("overlap", f"computing step {version.step} while {listed(job.healing)} loads")
 
     def _release_joiners(self, seatless: Compute, version: Version, joiners: set[Member]) -> None:

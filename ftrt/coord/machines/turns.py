@@ -54,6 +54,7 @@ def merge(asks: list[Ask]) -> Ask:
         fault=most_telling(ask.fault for ask in asks),
         waited_s=max(ask.waited_s for ask in asks),
         claim=_merge_claims([ask.claim for ask in asks]),
+        sick=any(ask.sick for ask in asks),
         resigned=all(ask.resigned for ask in asks),
     )
 

@@ -110,6 +110,11 @@ class Attempt:
         with self._client.link as rank:
             rank.resign()
 
+    def call_in_sick(self) -> None:
+        """In every rank: end the step like the other replicas, and then be healed by one."""
+        with self._client.link as rank:
+            rank.sick = True
+
     def join(self) -> None:
         """Wait for the round's answer and meet the quorum. It never raises."""
         if self._joined:

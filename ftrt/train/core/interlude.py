@@ -33,6 +33,8 @@ class Interlude:
         self._client, self._ranks, self._task = client, ranks, task
         self._results: dict[int, str] = {}
         self._error: Exception | None = None
+        if client.rank.sick:  # it leaves the work to the others
+            self._error = RuntimeError(f"{client.name} is sick, and has yet to be healed")
 
     def run(self, work: Work, merge: Merge) -> list[str]:
         """Every part's result, whichever replica did it."""

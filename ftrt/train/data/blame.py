@@ -122,9 +122,9 @@ class Trial:
         cause = next((text for texts in errors for text in texts), "gradients that are not finite")
         finding = f"it failed on batches that were sound elsewhere ({cause})"
         self._history.convictions += 1
-        self._attempt.resign(f"{finding}, so it heals")
+        self._attempt.call_in_sick()
         if runtime.ranks.index == 0:
-            runtime.remark("sick", f"at step {runtime.current_step()} {finding}")
+            runtime.remark("sick", f"at step {runtime.current_step()} {finding}, so it heals")
 
     def _blame_batches(self, places: list[int], skippable: bool) -> None:
         attempt, own = self._attempt, [0] * self._step.batches

@@ -7,6 +7,8 @@ from ftrt.train.core.interface import Event, Participant, Runtime, Stage
 from ftrt.train.data.seeds import seed_generators
 from ftrt.train.data.share import Share
 
+_EXCHANGES = (Event.ALLREDUCE, Event.COLLECTIVE)
+
 
 class ShareGuard(Participant):
     """Refuses the loops that would give a wrong gradient for a loader's latest share."""
@@ -67,12 +69,14 @@ class ShareGuard(Participant):
         elif event is Event.ZERO and share._attempt.failed:
             self._require_trained("zero_grad() came")  # which ends the share of a failed attempt
             share._close()
+        elif event in _EXCHANGES and share._attempt.reports:  # the script has given the step up
+            share._end()
         elif event is Event.ZERO:
             raise RuntimeError(
                 "zero_grad() inside `for batch in share` would lose the earlier batches: call it "
                 "once, before that loop"
             )
-        elif event is Event.ALLREDUCE or event is Event.COLLECTIVE:
+        elif event in _EXCHANGES:
             raise RuntimeError(
                 "a collective inside `for batch in share` would run a different number of times "
                 "in each replica: add the values up, and reduce once after that loop"

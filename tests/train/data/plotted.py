@@ -109,9 +109,14 @@ class Script:
             case "report":
                 self.manager.report_error(MemoryError())
             case "allreduce":
-                self.manager.allreduce(torch.ones(1)).wait()
+                self.manager.allreduce(ones := torch.ones(1)).wait()
+                assert point != "stepped" or (ones.item() == 1 and not self.manager.errored())
             case "write":
                 self.module.first.bias.detach().add_(0)
+            case "write unseen":
+                self.module.first.bias.data.add_(1)
+            case "undo":
+                self.module.first.bias.data.sub_(1)
             case float(factor):
                 return factor
         return 1.0
@@ -146,6 +151,8 @@ class Script:
                     nn.utils.clip_grad_norm_(module.parameters(), 0.2)
                 stepped = bool(scaler.step(optimizer))
                 scaler.update()
+                if stepped:
+                    self.reach("stepped")
                 tries.append(Try(self.step, batches, stepped, share.means["loss"]))
             return Outcome(sharded.whole(module), tries)
 

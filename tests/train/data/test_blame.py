@@ -14,7 +14,8 @@ BAD = 2 * SAMPLES + 9
 @pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, True)])
 def test_a_sick_replica_is_healed_and_the_second_time_retired(plotted, ranks, fsdp):
     job = plotted(ranks)
-    plots = {(1, 0): math.nan, (4, 1): math.inf}, {}, {}
+    logs = {(1, "stepped"): "allreduce", (4, "stepped"): "allreduce"}
+    plots = logs | {(1, 0): math.nan, (4, 1): math.inf}, logs, logs
     sick, *others = job.start(*(Script(plot, Rows(6), fsdp=fsdp) for plot in plots))
     results = outcomes(*others)
     assert_plain(results, steps=6)
@@ -23,6 +24,7 @@ def test_a_sick_replica_is_healed_and_the_second_time_retired(plotted, ranks, fs
         with pytest.raises(ChildFailed, match="Retired: r0"):
             rank.result()
     said = [(kind, e.replica_id) for kind in ("sick", "retired") for e in job.events(kind)]
+    assert [e.replica_id for e in job.events("heal") if "step 2" in e.text] == ["r0"]
     assert said == [("sick", "r0"), ("sick", "r0"), ("retired", "r0")]
 
 
@@ -38,7 +40,7 @@ def test_a_sample_that_loads_elsewhere_is_the_replicas_fault(plotted):
     job = plotted()
     results = outcomes(*job.start(Script(), Script(rows=Rows(unreadable=3))))
     assert_plain(results)
-    assert [dropped(result) for result in results] == [[], [0]]
+    assert [dropped(result) for result in results] == [[], []]
     assert "truncated" in job.events("sick")[0].text
 
 

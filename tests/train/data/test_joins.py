@@ -4,6 +4,7 @@ import signal
 import threading
 
 import pytest
+import torch
 
 from ftrt.ckpt import HTTPTransport
 from tests.support.processes import listen, tell
@@ -105,3 +106,15 @@ def test_a_collective_before_the_inner_loop_drops_the_overlapped_step(plotted):
     results = outcomes(*holders, joiner)
     assert_plain(results, steps=STEPS)
     assert dropped(results[0]) == [2]
+
+
+def test_a_write_that_no_version_shows_is_found_by_the_audit_and_ends_nobody(plotted):
+    job = plotted()
+    holders, joiner = joining(job, {(2, 0): "write unseen", (2, 2): "wait", (2, 3): "undo"})
+    go_on(joiner)
+    job.await_waiting("r2")
+    go_on(*holders)
+    first, *others = (result.weights for result in outcomes(*holders, joiner))
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+    assert "no longer overlap" in job.events("audit")[0].text
+    assert len(job.events("overlap")) == 1

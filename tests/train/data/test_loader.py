@@ -176,6 +176,16 @@ def test_a_step_given_up_in_mid_share_is_offered_again(connect):
     assert_equal([script.module], one_process(DATA.split(6)))
 
 
+def test_a_collective_may_follow_a_share_that_was_given_up(connect):
+    script = Script(connect)
+    share = next(shares := iter(script.loader))
+    script.backward(next(share))
+    script.manager.report_error(MemoryError())
+    script.manager.allreduce(torch.ones(1)).wait()
+    assert not script.optimizer.step() and all(map(script.attempt, shares))
+    assert_equal([script.module], one_process(DATA.split(6)))
+
+
 def test_a_second_loader_takes_over_from_the_first(connect):
     script = Script(connect)
     script.run()
