@@ -9,16 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from msgspec.structs import replace
 from torch import Tensor
 
 from ftrt import _marks
 from ftrt._on_error import OnError
 from ftrt.comm import ProcessGroup
 from ftrt.comm.work import Work
-from ftrt.coord.messages import Claim, Compute, Receive, RemarkKind, Task
+from ftrt.coord.messages import Claim, Receive, RemarkKind, Task
 from ftrt.errors import Retired, StateMismatch
 from ftrt.train.core import interlude, machine
+from ftrt.train.core.asking import NO_LOADER, Asker, LoaderHooks
 from ftrt.train.core.attempt import Attempt
 from ftrt.train.core.audit import fingerprint
 from ftrt.train.core.client import Client, QuorumTimeoutError
@@ -67,7 +67,9 @@ class StepRuntime(Runtime):
         self.drainer = Drainer(client, ranks)
         self.halted_by: Exception | None = None
         """An error that a restart would only meet again."""
-        self._audit_every, self._extra_audit_step = audit_every, 0
+        self._asker = Asker(
+            client, self.healer, self.drainer, registry.structure, self.audited, audit_every
+        )
         self._state = machine.State()
         self._unstarted: list[Participant] = []
         self._checks: dict[Event, list[Callable[[Event], None]]] = {}
@@ -76,11 +78,6 @@ class StepRuntime(Runtime):
         self._thread = threading.get_ident()
 
         self._request: Request | None = None
-        self._claim: Callable[[], Claim | None] | None = None
-        """The loader's, while it asks for a share or a mend."""
-        self._meanwhile: Callable[[], None] | None = None
-        self._fingerprint: int | None = None
-        """As the attempt began, if it is audited."""
         self._early_error: Exception | None = None
         """Reported after the request, and before its attempt began."""
         self._caller: object = None
@@ -132,18 +129,18 @@ class StepRuntime(Runtime):
         return self.attempt
 
     def begin_share(self, claim: Callable[[], Claim | None], meanwhile: Callable[[], None]) -> None:
-        self._claim, self._meanwhile = claim, meanwhile
+        self._asker.loader = LoaderHooks(claim, meanwhile)
         try:
             self.send(Event.SHARE, block=True)
         finally:
-            self._claim = self._meanwhile = None
+            self._asker.loader = NO_LOADER
 
     def mend(self, claim: Claim) -> None:
-        self._claim = lambda: claim
+        self._asker.loader = LoaderHooks(lambda: claim)
         try:
             self.send(Event.MEND)
         finally:
-            self._claim = None
+            self._asker.loader = NO_LOADER
 
     def remark(self, kind: RemarkKind, text: str) -> None:
         self.client.tell(kind, text)
@@ -242,13 +239,11 @@ class StepRuntime(Runtime):
 
     def request_audit(self) -> bool:
         """Have this step's rounds compare the replicas. False if audits are turned off."""
-        self._extra_audit_step = self.client.rank.version.step
-        return self._audit_every > 0
+        return self._asker.request_audit()
 
     def fingerprint(self) -> int | None:
         """None if audits are turned off, or nothing must be equal just now."""
-        tensors = self.audited() if self._audit_every else None
-        return fingerprint(tensors) if tensors else None
+        return self._asker.fingerprint()
 
     def updating(self) -> contextlib.AbstractContextManager[None]:
         return OnError(self.client.update_broke_off)
@@ -392,7 +387,8 @@ class StepRuntime(Runtime):
         attempt = self.attempt
         assert attempt is not None
         if effect is Effect.MEND:
-            self._mend(attempt)
+            with OnError(lambda _: self._end(attempt)):
+                self._asker.mend(attempt)
             return Event.BEGUN
         try:
             if effect is Effect.VOTE:
@@ -426,33 +422,8 @@ class StepRuntime(Runtime):
         deadline = None if request.timeout_s is None else time.monotonic() + request.timeout_s
         block = can_move and (block or not self.settings.overlap or client.rank.must_block)
         moves = block and request.allow_heal
-
-        before = client.rank.version
-
-        def ask() -> None:
-            claim = self._claim() if self._claim else None
-            if claim and claim.overlaps and not (moves and self.healer.can_overlap):
-                claim = replace(claim, overlaps=False)
-            # A donor that computes while it serves could have torn what this replica has loaded.
-            doubtful = claim is not None and client.rank.version is not before
-            own = self._fingerprint = self.fingerprint() if doubtful or self._audits() else None
-            if own is not None:
-                self.registry.structure.note_audit(client.rank.version.step)
-            self.healer.overlaps = claim is not None and claim.overlaps
-            may_leave = can_move or self._missed_boundaries >= MISSED_BOUNDARIES
-            self.drainer.go_on(
-                lambda: client.ask(moves, request.shrink_only, own, claim), may_leave
-            )
-            if self._meanwhile is not None:
-                self._meanwhile()
-
-        if moves:
-            self.healer.until_training(ask, self._resume, deadline)
-            if isinstance(client.rank.answer, Compute) and self._fingerprint is None:
-                self._fingerprint = self.fingerprint()
-        else:
-            self.healer.release()  # after a dropped step that overlapped a heal
-            ask()
+        may_leave = can_move or self._missed_boundaries >= MISSED_BOUNDARIES
+        self._asker.begin(moves, request.shrink_only, may_leave, self._resume, deadline)
         attempt = self.attempt = Attempt(client, last, deadline)
         self._reports_fed = 0
         if error is not None:
@@ -462,26 +433,6 @@ class StepRuntime(Runtime):
             if attempt.fatal is not None:
                 self._end(attempt)
                 raise attempt.fatal
-
-    def _mend(self, attempt: Attempt) -> None:
-        client = self.client
-        try:
-            overlapped = not attempt.grouped
-            attempt.resign("some gradients are in doubt")
-            cause = attempt.end_turn(stepped=False, all_skip=False, timeout_s=None)
-            client.raise_if_ended()
-            if not overlapped:
-                logger.warning("%s: mending step %d: %s", self.name, self.current_step(), cause)
-            with client.turning, client.link:
-                client.ask(False, False, self._fingerprint, self._claim and self._claim())
-            attempt.begin_turn(None)
-            attempt.join()
-            if attempt.fatal is not None:
-                raise attempt.fatal
-        except BaseException:
-            self._end(attempt)
-            raise
-        self.healer.release()
 
     def _end(self, attempt: Attempt) -> None:
         self._callers.clear()
@@ -527,10 +478,6 @@ class StepRuntime(Runtime):
             self.registry.require_all_claimed()
         except StateMismatch as error:
             self.give_up(error)
-
-    def _audits(self) -> bool:
-        step, every = self.client.rank.version.step, self._audit_every
-        return bool(every and step) and (step % every == 0 or step == self._extra_audit_step)
 
     def _restore_scalers(self) -> None:
         if self.attempt is not None and self.attempt.committed is False:
