@@ -1,4 +1,4 @@
-# The job's lighthouse. docs/commands.md says how to use these manifests.
+# The job's lighthouse. docs/kubernetes.md says how to use these manifests.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# Three replicas of one rank each. docs/commands.md says how to use these manifests.
+# Three replicas of one rank each. docs/kubernetes.md says how to use these manifests.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -26,7 +26,7 @@ class DiLoCo(SyncCycle):
     """Inside this context, `inner_optimizer.step()` also runs the outer steps that are due.
 
     The fragments take turns, one every `sync_every / len(model_fragments)` inner steps, and each
-    turn is one step of the manager. docs/diloco.md describes the other arguments.
+    turn is one step of the manager. docs/api.md describes the other arguments.
     """
 
     def __init__(
