@@ -62,7 +62,7 @@ lint: $(VENV)/.dev
 wheel: $(VENV)/.dev
 	rm -rf dist
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(BIN)/python .ci/check_install.py dist/*.whl
+	$(BIN)/python .ci/check_install.py dist/*.whl "git+file://$(CURDIR)"
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
