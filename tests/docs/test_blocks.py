@@ -20,7 +20,12 @@ def scene(name):
     return lambda function: SCENES.setdefault(name, function)
 
 
-@pytest.mark.parametrize("name", [name for name in PATHS if Page(name).unused])
+LAST = ("streams.md", "lightning.md", "trainers.md")
+"""Their libraries make every later fork slower."""
+WITH_CODE = [name for name in PATHS if Page(name).unused]
+
+
+@pytest.mark.parametrize("name", sorted(WITH_CODE, key=LAST.__contains__))
 def test_every_block_of(name, shell):
     assert name in SCENES, "a page with code needs a scene in this file"
     page = Page(name)
@@ -46,6 +51,7 @@ GIVEN = """
     state = {"model": net, "optim": adam}
     def error():
         return loss_fn(net(inputs), dataset.tensors[1]).item()
+    assert error() > 3
 """
 MANAGER = "manager = ftrt.Manager(state=state)"
 MODEL = "model = ftrt.DistributedDataParallel(manager, net)"
@@ -98,11 +104,7 @@ def assert_trained(output, steps, replicas=2):
     """All ended at that step with the same weights, which are better than the first."""
     results = re.findall(r"result (\d+) (\S+)", output)
     assert len(results) == replicas and len(set(results)) == 1, output
-    assert int(results[0][0]) == steps and float(results[0][1]) < FIRST_ERROR, output
-
-
-FIRST_ERROR = 3
-"""The model of `GIVEN` starts above this."""
+    assert int(results[0][0]) == steps and float(results[0][1]) < 3, output
 
 
 def assert_shown(sample, output):
@@ -145,8 +147,8 @@ def tutorial(page, shell):
         return shell.start(page.block(words))
 
     slow = shell.folder / "slow"
-    pause = "0.15 * (manager.current_step() >= 20 and os.path.exists('slow'))"
-    shell.write("import os", page.block("import ftrt", {"0.15": pause, "epochs=20": "epochs=5"}))
+    pause = "0.3 * (manager.current_step() >= 20 and os.path.exists('slow'))"
+    shell.write("import os", page.block("import ftrt", {"0.15": pause, "epochs=20": "epochs=4"}))
     first = shell.run(page.block("train.py first"))
     assert_shown(page.block("the weights add up to"), first)
 
@@ -166,7 +168,7 @@ def tutorial(page, shell):
     slow.unlink()
     resumed = shell.run(page.block("train.py third"))
     assert "step 20 " not in resumed and weights(resumed) == weights(first)
-    assert "step-00000050" in shell.run(page.block("ftrt export"))
+    assert "step-00000040" in shell.run(page.block("ftrt export"))
 
 
 @scene("porting.md")
@@ -349,7 +351,6 @@ def export(page, shell):
 
 @scene("spot.md")
 def spot(page, shell):
-    # The job ends before its spares have spent seconds on their imports.
     drain = """
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             optimizer.register_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGUSR1))

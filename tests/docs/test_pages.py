@@ -49,7 +49,7 @@ def missing(words, *pages):
 
 def test_the_api_has_every_public_name_and_argument():
     modules = [ftrt, ftrt.comm, ftrt.ckpt, ftrt.coord]
-    words = [name for module in modules for name in module.__all__ if name != "JobFinished"]
+    words = [name for module in modules for name in module.__all__]
     words += [name for name in vars(ftrt.Manager) if not name.startswith("_")]
     for name in ("Manager", "DistributedDataParallel", "ElasticLoader", "StreamLoader", "DiLoCo"):
         parameters = inspect.signature(getattr(ftrt, name)).parameters.values()
