@@ -13,6 +13,11 @@ from ftrt import _grace, _hang, _limits
 from ftrt.coord.messages import MAX_REPLICAS
 from ftrt.errors import ConfigError
 
+_FOR_TORCHRUNS = {
+    "--nnodes": "--nodes, the machines of one replica",
+    "--nproc-per-node": "--nproc-per-replica, the ranks of one replica on all its machines",
+}
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, takes `--a_flag` for `--a-flag`, and refuses `--flag ""`."""
@@ -30,6 +35,10 @@ class Parser(argparse.ArgumentParser):
         return action
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            given = {word.partition("=")[0].replace("_", "-") for word in message.split()}
+            for theirs, ours in _FOR_TORCHRUNS.items():
+                message += f"; for torchrun's {theirs}, see {ours}" if theirs in given else ""
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
@@ -139,10 +148,14 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
 
 
+def script_words(args: argparse.Namespace) -> list[str]:
+    words: list[str] = args.script
+    return words[1:] if words[:1] == ["--"] else words
+
+
 def script_command(args: argparse.Namespace, also_in: Path | None = None) -> list[str]:
     """What each rank runs. With `also_in`, a second folder to look in, its path is absolute."""
-    words = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if not words:
+    if not (words := script_words(args)):
         raise ConfigError("name the training script after the flags")
     script, *arguments = words
     if args.no_python and (args.module or args.as_torchft or args.warm):

@@ -26,6 +26,7 @@ class Span(NamedTuple):
     ranks: int
     address: str
     shape: str
+    script: tuple[str, ...]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -157,7 +158,8 @@ def _span(args: argparse.Namespace, outside: str | None) -> Span | None:
         f"--nodes {args.nodes} --nproc-per-replica {ranks} --replicas {args.replicas} "
         f"--first-replica {args.first_replica}"
     )
-    return Span(args.node_rank, args.nodes, ranks, args.master_addr, shape)
+    script = tuple(map(console.printable, options.script_words(args)))
+    return Span(args.node_rank, args.nodes, ranks, args.master_addr, shape, script)
 
 
 def _is_loopback(address: str) -> bool:
@@ -174,7 +176,8 @@ def _follow(command: list[str], indices: list[int], care: options.Care, span: Sp
     with tempfile.TemporaryDirectory(prefix="ftrt-run-") as scratch, Signals() as signals:
         here = places(indices, span.ranks, span.node, span.nodes)
         local = LocalReplicas(command, here, Path(scratch), care, signals.wake)
-        code, last_line = Follower(local, span.address, span.node, span.shape, signals).run()
+        follower = Follower(local, span.address, span.node, span.shape, signals, span.script)
+        code, last_line = follower.run()
     console.say(console.printable(last_line))
     return code
 
@@ -195,7 +198,7 @@ def run_here(
         local = LocalReplicas(command, here, Path(scratch), care, signals.wake, on_output)
         if span is None:
             return _see_through(supervisor, local, address, total, signals)
-        head = Head(local, span.address, span.nodes, span.shape, signals)
+        head = Head(local, span.address, span.nodes, span.shape, signals, span.script)
         verdict = 1, "node 0's launcher failed"
         try:
             verdict = _see_through(supervisor, head, address, total, signals)

@@ -50,6 +50,29 @@ def test_a_replica_restarts_whole_when_a_rank_or_a_node_dies(node, script, tmp_p
     first.ends_with(0).expect("life 2", 2)
 
 
+def test_a_second_launcher_gets_only_a_place_whose_holder_is_gone(node, script, tmp_path):
+    path = script("""
+        print("life", attempt)
+        wait_for("end" if attempt else "never")
+    """)
+    (tmp_path / "end").touch()
+    first, holder = node(0, path, "--lr", 1, "x"), node(1, path, "--lr", 1, "x")
+    holder.expect("life 0")
+    node(1, path).ends_with(2).expect("another launcher has --node-rank 1, and is alive")
+    assert holder.process.poll() is None
+    assert not re.search("lost its node|other arguments", first.output)
+
+    holder.process.send_signal(signal.SIGSTOP)
+    heir = node(1, path, "--lr", 2, "x", "--fp8", "\udcff")
+    first.expect("a second launcher has come as node 1", 2)
+    holder.process.kill()
+    heir.ends_with(0).expect("life 1")
+    assert (
+        "warning: node 1 runs the script with other arguments: `--lr 2` where node 0 has `--lr 1`, "
+        "and `--fp8 '\\udcff'` where node 0 has nothing"
+    ) in first.ends_with(0).stderr
+
+
 def test_ranks_train_and_drain_across_two_machines(ftrt, script, tmp_path, monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     try:
@@ -84,3 +107,12 @@ def test_mistakes_are_named(capsys, monkeypatch, flags, named):
     monkeypatch.delenv("FTRT_SECRET", raising=False)
     assert cli.main(["run", *flags.split(), __file__]) == 2
     assert re.search(f"error: .*{named}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("flag", "ours"), [("--nnodes 2", "--nodes"), ("--nproc_per_node=2", "--nproc-per-replica")]
+)
+def test_torchruns_flags_point_to_ours(capsys, flag, ours):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["run", *flag.split(), __file__])
+    assert f"see {ours}," in capsys.readouterr().err

@@ -21,10 +21,16 @@ _FAREWELL_MS = 1000
 
 class Follower:
     def __init__(
-        self, local: LocalReplicas, address: str, node: int, shape: str, signals: Signals
+        self,
+        local: LocalReplicas,
+        address: str,
+        node: int,
+        shape: str,
+        signals: Signals,
+        script: tuple[str, ...] = (),
     ) -> None:
         self._local, self._signals = local, signals
-        self._arrival = messages.Arrive(node, shape)
+        self._arrival = messages.Arrive(node, shape, script)
         self._running: list[Attempt] = []
         self._started: set[Attempt] = set()
         self._verdict: tuple[int, str] | None = None
@@ -79,6 +85,8 @@ class Follower:
 
     def _obey(self, order: messages.ToFollower | Refusal) -> None:
         match order:
+            case messages.RollCall() if self._stop_at is None:
+                self._dealer.send(messages.Present())
             case messages.Start():
                 self._start(order)
             case messages.Abort() if order.attempt in self._running:

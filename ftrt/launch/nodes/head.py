@@ -1,5 +1,7 @@
 """Node 0: it runs its own ranks, and has the other nodes do the same with theirs."""
 
+import difflib
+import shlex
 import socket
 import time
 from collections.abc import Callable
@@ -32,6 +34,23 @@ def host_of(master_address: str) -> str:
     raise ConfigError(f"{OPTION}: {_net.shut_in(host)}; give an IP address that they can")
 
 
+def _script_difference(node: int, theirs: tuple[str, ...], ours: tuple[str, ...]) -> str:
+    parts = []
+    matcher = difflib.SequenceMatcher(None, theirs, ours, autojunk=False)
+    for change, start, end, our_start, our_end in matcher.get_opcodes():
+        if change == "equal":
+            continue
+        flag = change == "replace" and start > 0 and theirs[start - 1].startswith("-")
+        there, here = theirs[start - flag : end], ours[our_start - flag : our_end]
+        parts.append(f"{_quoted(there)} where node 0 has {_quoted(here)}")
+    found = f"node {node} runs the script with other arguments: {', and '.join(parts)}"
+    return console.printable(found)
+
+
+def _quoted(words: tuple[str, ...]) -> str:
+    return f"`{shlex.join(words)}`" if words else "nothing"
+
+
 @dataclass
 class _Spread:
     """An attempt on all its nodes."""
@@ -46,13 +65,21 @@ class _Spread:
 
 class Head:
     def __init__(
-        self, local: LocalReplicas, address: str, nodes: int, shape: str, signals: Signals
+        self,
+        local: LocalReplicas,
+        address: str,
+        nodes: int,
+        shape: str,
+        signals: Signals,
+        script: tuple[str, ...] = (),
     ) -> None:
         self.poll_interval_s, self.care = local.poll_interval_s, local.care
         self.folder = local.folder
         self._local, self._nodes, self._shape, self._signals = local, nodes, shape, signals
-        self._host = host_of(address)
+        self._host, self._script = host_of(address), script
         self._peers: dict[int, Peer] = {}
+        self._rivals: dict[Peer, messages.Arrive] = {}
+        """Launchers whose place is taken. They wait until its holder answers, or is lost."""
         self._departing: set[int] = set()
         self._spreads: dict[int, _Spread] = {}
         name, port = _net.split_address(address, OPTION)
@@ -120,6 +147,8 @@ class Head:
 
     def close(self, status: int, last_line: str) -> None:
         """The other nodes end with the same status."""
+        for rival in self._rivals:
+            self._router.send(rival, messages.Close(status, last_line))
         self._tell(set(self._peers), messages.Close(status, last_line))
         deadline = time.monotonic() + _FAREWELL_S
         while self._peers and time.monotonic() < deadline:
@@ -175,6 +204,11 @@ class Head:
             self._admit(peer, message)
         elif (node := self._node_of(peer)) is None:
             return
+        elif isinstance(message, messages.Present):
+            for rival in self._rivals_for(node):
+                del self._rivals[rival]
+                taken = f"another launcher has --node-rank {node}, and is alive: stop it first"
+                self._router.send(rival, Refusal(taken))
         elif isinstance(message, messages.Depart):
             self._departing.add(node)
         elif (spread := self._spreads.get(message.attempt.replica)) and (
@@ -188,16 +222,30 @@ class Head:
         if arrival.shape != self._shape or not 0 < arrival.node < self._nodes:
             self._router.send(peer, Refusal(f"node 0 has {self._shape}, not {arrival.shape}"))
             return
-        if (earlier := self._peers.get(arrival.node)) is not None:  # its machine may have rebooted
-            self._router.send(earlier, Refusal(f"another launcher has --node-rank {arrival.node}"))
-            self._lose(earlier)
+        if arrival.node in self._peers:  # its machine may be frozen, or have rebooted
+            console.say(
+                f"a second launcher has come as node {arrival.node}; the first stays if it answers"
+            )
+            self._rivals[peer] = arrival
+            self._tell({arrival.node}, messages.RollCall())
+            return
+        if arrival.script != self._script:
+            console.say(
+                f"warning: {_script_difference(arrival.node, arrival.script, self._script)}"
+            )
         self._peers[arrival.node] = peer
         self._departing.discard(arrival.node)
 
+    def _rivals_for(self, node: int) -> list[Peer]:
+        return [peer for peer, arrival in self._rivals.items() if arrival.node == node]
+
     def _lose(self, peer: Peer) -> None:
+        self._rivals.pop(peer, None)
         if (node := self._node_of(peer)) is None:
             return
         del self._peers[node]
         for replica, spread in self._spreads.items():
             if node in spread.running_on:
                 self._ended(spread, node, Exit.killed(replica, f"lost its node {node}"))
+        for rival in self._rivals_for(node):
+            self._admit(rival, self._rivals.pop(rival))

@@ -13,6 +13,12 @@ class Arrive(Message, frozen=True):
     node: int
     shape: str
     """The flags that all nodes must share."""
+    script: tuple[str, ...]
+    """Its script and arguments, which may rightly differ."""
+
+
+class Present(Message, frozen=True):
+    """The answer to a `RollCall`, from a node that means to stay."""
 
 
 class Ended(Message, frozen=True):
@@ -24,6 +30,10 @@ class Ended(Message, frozen=True):
 
 class Depart(Message, frozen=True):
     """This node is stopping, and will start nothing more."""
+
+
+class RollCall(Message, frozen=True):
+    """Another launcher wants this node's place."""
 
 
 class Start(Message, frozen=True):
@@ -48,5 +58,5 @@ class Close(Message, frozen=True):
     last_line: str
 
 
-ToHead = Arrive | Ended | Depart
-ToFollower = Start | Abort | Cancel | Stop | Close
+ToHead = Arrive | Present | Ended | Depart
+ToFollower = RollCall | Start | Abort | Cancel | Stop | Close
