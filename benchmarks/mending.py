@@ -26,7 +26,9 @@ STEP_S = BATCHES / REPLICAS * BATCH_S
 SCRIPT = f"""
 import os, sys, time, torch, ftrt
 from ftrt.ckpt import HTTPTransport
-mend, transfer_s, last_slowdown = map(float, sys.argv[1:])
+mend, transfer_s, last_slowdown = map(float, sys.argv[2:])
+while os.path.exists(sys.argv[1]):
+    time.sleep(0.005)
 batch_s = {BATCH_S} * (last_slowdown if os.environ["REPLICA_GROUP_ID"] == "3" else 1)
 
 class SlowLink(HTTPTransport):
@@ -45,15 +47,16 @@ with ftrt.Manager(state=dict(model=net, optim=adam), checkpoint_transport=SlowLi
             time.sleep(batch_s)
             model(batch).square().mean().backward()
         if optimizer.step():
-            step, size = manager.current_step(), manager.num_participants()
-            print("commit", step, size, os.getpid(), time.monotonic())
+            print("commit", manager.current_step(), os.getpid(), time.monotonic())
 """
 
 
 class Job:
-    def __init__(self, launcher: subprocess.Popen) -> None:
-        self.commits: dict[int, tuple[float, int]] = {}
-        """For each step: when it was first committed, and by how many."""
+    def __init__(self, launcher: subprocess.Popen, hold: Path) -> None:
+        self.hold = hold
+        """While this file exists, a restarted replica does not join."""
+        self.commits: dict[int, float] = {}
+        """When each step was first committed."""
         self.pids: dict[int, int] = {}
         self.spares = 0
         threading.Thread(target=self._read, args=(launcher,), daemon=True).start()
@@ -62,9 +65,9 @@ class Job:
         for line in launcher.stdout:
             self.spares += "is ready for warm restarts" in line
             if "] commit " in line:
-                _, replica, _, step, size, pid, at = line.replace("]", "").split()
+                _, replica, _, step, pid, at = line.replace("]", "").split()
                 self.pids[int(replica)] = int(pid)
-                self.commits.setdefault(int(step), (float(at), int(size)))
+                self.commits.setdefault(int(step), float(at))
 
     def wait_until(self, condition) -> None:
         deadline = time.monotonic() + 180
@@ -79,7 +82,7 @@ class Job:
         return step
 
     def seconds(self, step: int) -> float:
-        return self.commits[step][0] - self.commits[step - 1][0]
+        return self.commits[step] - self.commits[step - 1]
 
     def steady_seconds(self, steps: int) -> float:
         return statistics.mean(self.seconds(self.next_step()) for _ in range(steps))
@@ -92,16 +95,17 @@ class Job:
 def started(replicas=REPLICAS, mend=True, transfer_s=0.0, slowdown=1.0) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "train.py")).write_text(SCRIPT)
+        hold = Path(folder, "hold")
         command = [sys.executable, "-m", "ftrt", "run", "--replicas", replicas, "--warm", script]
         launcher = subprocess.Popen(
-            list(map(str, [*command, int(mend), transfer_s, slowdown])),
+            list(map(str, [*command, hold, int(mend), transfer_s, slowdown])),
             env=harness.environment("ftrt"),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
         try:
-            job = Job(launcher)
+            job = Job(launcher, hold)
             job.wait_until(lambda: job.spares >= replicas and len(job.commits) > 6)
             yield job
         finally:
@@ -110,17 +114,24 @@ def started(replicas=REPLICAS, mend=True, transfer_s=0.0, slowdown=1.0) -> Itera
 
 
 def kills_and_joins(mend: bool, transfer_s: float, count: int) -> tuple[float, float]:
-    """The mean step with a kill at some moment in it, and the step in which that replica joins."""
+    """The mean step with a kill in it, and the mean of the longest step while that replica joins.
+
+    Both come at moments that are spread evenly over a step.
+    """
     killed, joined = [], []
     with started(mend=mend, transfer_s=transfer_s) as job:
         for turn in range(count):
+            into_step_s = STEP_S * (turn + 0.5) / count
+            job.hold.touch()
             step = job.next_step() + 1
-            time.sleep(STEP_S * (turn + 0.5) / count)
+            time.sleep(into_step_s)
             job.kill(turn % REPLICAS)
-            job.wait_until(lambda: len(job.pids) == REPLICAS)
-            later = range(step + 1, job.next_step())
+            job.wait_until(lambda step=step: step in job.commits)
             killed.append(job.seconds(step))
-            joined.append(job.seconds(next(s for s in later if job.commits[s][1] == REPLICAS)))
+            time.sleep(into_step_s)
+            job.hold.unlink()
+            job.wait_until(lambda: len(job.pids) == REPLICAS)
+            joined.append(max(map(job.seconds, range(step + 1, job.next_step() + 1))))
     return statistics.mean(killed), statistics.mean(joined)
 
 
@@ -132,7 +143,7 @@ def steps_per_second(job: Job, kills: int) -> float:
         job.kill(replica)
     time.sleep(began + kills * KILL_EVERY_S - STEP_S / 2 - time.monotonic())
     last = job.next_step()
-    return (last - first) / (job.commits[last][0] - job.commits[first][0])
+    return (last - first) / (job.commits[last] - job.commits[first])
 
 
 def run(quick: bool = False) -> list[Row]:
