@@ -16,7 +16,7 @@ from ftrt.integrations.lightning.stream import Item, Stream
 
 _OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
-    *("multiprocessing_context", "prefetch_factor"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 _ENDLESS = 2**31
 

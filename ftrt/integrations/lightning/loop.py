@@ -15,6 +15,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
+from ftrt.integrations._streams import watching
 from ftrt.integrations.lightning import data, limits
 from ftrt.integrations.lightning.agreement import Gatherer
 from ftrt.integrations.lightning.attempt import Attempt, Report
@@ -54,6 +55,7 @@ class FitLoop(_FitLoop):
             self._data_fetcher.teardown()  # Lightning has started its workers
             self._data_fetcher = None
             self.source = data.source_of(trainer, self._combined_loader.flattened)
+            self._dataset = self._combined_loader.flattened[0].dataset
 
     def on_save_checkpoint(self) -> dict[str, Any]:
         ours = {"ftrt": self._state.of_epoch()} if self._state else {}
@@ -117,8 +119,9 @@ class FitLoop(_FitLoop):
 
     def _call_epoch_start(self) -> None:
         self.trainer._logger_connector.epoch_end_reached()
-        call._call_callback_hooks(self.trainer, "on_train_epoch_start")
-        call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
+        with watching(self._dataset):
+            call._call_callback_hooks(self.trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
 
     def _finish_what_was_begun(self) -> None:
         """A Lightning checkpoint is written in a hook, so its batch or epoch is not over."""
@@ -136,8 +139,9 @@ class FitLoop(_FitLoop):
         connector.epoch_end_reached()
         if epochs.current.processed < epochs.current.started:
             epochs.increment_processed()
-            call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
-            call._call_lightning_module_hook(trainer, "on_train_epoch_end")
+            with watching(self._dataset):
+                call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
+                call._call_lightning_module_hook(trainer, "on_train_epoch_end")
             agree_on_metrics(trainer, self._strategy.agree)
             call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
         connector.on_epoch_end()

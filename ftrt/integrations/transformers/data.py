@@ -52,7 +52,7 @@ class Steps(abc.ABC):
 
     def __init__(self, args: Any, dataloader: Any, batches: int | None) -> None:
         """`batches` are those of an epoch, if that is known."""
-        self._args, self._dataloader = args, dataloader
+        self._args, self._dataloader, self.dataset = args, dataloader, dataloader.dataset
         self.batches_per_step: int = args.gradient_accumulation_steps * args.world_size
         self._batches_per_epoch: int = batches or args.max_steps * self.batches_per_step
         self.steps_per_epoch = max(math.ceil(self._batches_per_epoch / self.batches_per_step), 1)
@@ -80,6 +80,9 @@ class Steps(abc.ABC):
     @abc.abstractmethod
     def epoch(self) -> int:
         """That of the coming step."""
+
+    def ready_dataset(self) -> None:  # noqa: B027 (a stream's reader does this)
+        """Before a step's batches are read, and after the callbacks that may change them."""
 
     @abc.abstractmethod
     def after_step(self, mark: Mark | None) -> float:
@@ -109,6 +112,7 @@ class Epochs(Steps):
                 f"train_dataset gives no batch: it has {len(dataloader.dataset)} samples"
             )
         super().__init__(args, dataloader, len(self._sampler))
+        self._length, self._dataset_epoch = len(self.dataset), -1
 
     def open(self, manager: "ftrt.Manager", on_bad_batch: Any) -> None:
         self.loader = ftrt.ElasticLoader(
@@ -120,6 +124,7 @@ class Epochs(Steps):
             seed=self._args.seed,
             batch_sampler=self._sampler,
             on_bad_batch=on_bad_batch,
+            persistent_workers=self._dataloader.persistent_workers,
             **loading_options(self._dataloader),
         )
 
@@ -134,6 +139,16 @@ class Epochs(Steps):
     @property
     def epoch(self) -> int:
         return self._position // self.steps_per_epoch
+
+    def ready_dataset(self) -> None:
+        if (epoch := self.epoch) != self._dataset_epoch and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        self._dataset_epoch = epoch
+        if len(self.dataset) != self._length:
+            raise ValueError(
+                "ftrt's Trainer does not support a train_dataset whose length changes: it had "
+                f"{self._length} samples, and has {len(self.dataset)}"
+            )
 
     def after_step(self, mark: Mark | None) -> float:
         whole, steps = divmod(self._position, self.steps_per_epoch)

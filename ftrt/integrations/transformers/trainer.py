@@ -22,6 +22,7 @@ from transformers.optimization import GreedyLR
 from transformers.trainer import TRAINER_STATE_NAME
 
 import ftrt
+from ftrt.integrations._streams import watching
 from ftrt.integrations.transformers import options
 from ftrt.integrations.transformers.base import replaced
 from ftrt.integrations.transformers.callbacks import Callbacks
@@ -216,7 +217,9 @@ class TrainerMixin(Saving, Evaluating):
                 self._evaluate(None, self._ignored_keys, skip_scheduler=True)
                 progress.evaluated_at_start = True
             epoch = self._data.epoch
-            callbacks.begin("on_epoch_begin", epoch)
+            with watching(self._data.dataset):
+                callbacks.begin("on_epoch_begin", epoch)
+            self._data.ready_dataset()
             callbacks.begin("on_step_begin", state.global_step)
             step = manager.current_step()
             updates = self._agree_on_gradients(manager, share)
@@ -303,7 +306,8 @@ class TrainerMixin(Saving, Evaluating):
         if self.control.should_epoch_stop and not self._is_over():
             self._data.end_epoch()
         if self._data.epoch > epoch or self._is_over():
-            announce(self.callback_handler.on_epoch_end)
+            with watching(self._data.dataset):
+                announce(self.callback_handler.on_epoch_end)
 
 
 class Trainer(TrainerMixin):

@@ -22,8 +22,12 @@ Number = tuple[int, int]
 
 
 class IndexedSource(Source):
-    def __init__(self, reader: Reader, order: Order, epochs: int, seeds: Seeds) -> None:
+    def __init__(
+        self, reader: Reader, order: Order, epochs: int, seeds: Seeds, dataset_changes: bool
+    ) -> None:
+        """If the dataset changes between epochs, each is read anew, by new workers."""
         self.reader, self.order, self.epochs, self.seeds = reader, order, epochs, seeds
+        self._dataset_changes, self._epoch_read = dataset_changes, 0
         self.batches_per_step, self.position = order.batches_per_step, 0
         self._step: IndexedStep | None = None
         self._batches: Iterator[Any] = iter(())
@@ -60,8 +64,12 @@ class IndexedSource(Source):
                 self._ahead = [None, error]
 
     def fetch(self, step: "IndexedStep", seat: Seat, wanted: Sequence[Assignment]) -> Any:
+        number = step.number(wanted[0].place)
+        if self._dataset_changes and number[0] != self._epoch_read:
+            self.close()
+            self._epoch_read = number[0]
         ahead, self._ahead = self._ahead, []
-        if not self._coming or self._coming[0] != step.number(wanted[0].place):
+        if not self._coming or self._coming[0] != number:
             ahead = []
             self._batches = self.reader.read(lambda: self._keys(step, seat, wanted))
         try:
@@ -86,7 +94,7 @@ class IndexedSource(Source):
     ) -> Iterator[Number]:
         while step is not None:
             yield from (step.number(assignment.place) for assignment in wanted)
-            if step.ends_epoch and not self.order.is_known_ahead:
+            if step.ends_epoch and (self._dataset_changes or not self.order.is_known_ahead):
                 return
             step = self._step_at(step.position + 1)
             wanted = seat.share(seat.part(step.batches)) if step else ()

@@ -29,7 +29,8 @@ class ElasticLoader(Loader):
     place of `batch_size`. `seed_batches` seeds the global generators of torch, NumPy and Python
     from each batch's place in the order. With `mend`, a share grows by the batches of a replica
     that has died. `on_bad_batch` says what to do about a batch that fails wherever it is computed.
-    The other options are those of PyTorch's `DataLoader`.
+    The other options are those of PyTorch's `DataLoader`, but `persistent_workers` is the default.
+    Turn it off if the script changes the dataset between epochs, so that each is read anew.
     """
 
     _name, _one_loop_covers = "ElasticLoader", "all of its epochs="
@@ -74,8 +75,10 @@ class ElasticLoader(Loader):
             self._order = SampledOrder(
                 len(dataset), sampler, batch_sampler, size, per_step, seeds, bool(drop_last)
             )
+        # Workers last through an epoch either way, however often its batches are dealt anew.
+        changes = not dataloader_options.pop("persistent_workers", True)
         reader = Reader(dataset, dataloader_options, runtime.telemetry)
-        source = IndexedSource(reader, self._order, self._epochs, seeds)
+        source = IndexedSource(reader, self._order, self._epochs, seeds, changes)
         super().__init__(runtime, source, mend, on_bad_batch)
 
     def __len__(self) -> int:

@@ -261,6 +261,27 @@ def streaming_loader():
     return DataLoader(Stream(), batch_size=4)
 
 
+class Curriculum(TensorDataset):
+    scale = 1
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x * self.scale, y
+
+
+def curriculum_loader(workers=0):
+    return DataLoader(Curriculum(*samples(38, seed=0).tensors), batch_size=4, num_workers=workers)
+
+
+def curriculum_in_a_worker():
+    return curriculum_loader(workers=1)
+
+
+class ScalesTheData(L.Callback):
+    def on_train_epoch_start(self, trainer, _):
+        trainer.train_dataloader.dataset.scale = 1 + trainer.current_epoch
+
+
 class Shuffling(IterableDataset):
     def __iter__(self):
         return iter(torch.randperm(38).tolist())

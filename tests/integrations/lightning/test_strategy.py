@@ -74,6 +74,17 @@ def test_with_the_writing_replica_lost_a_job_trains_logs_saves_and_stops_as_one_
     assert_same_run(run, ranks, stock)
 
 
+@pytest.mark.parametrize("loader", ["curriculum_loader", "curriculum_in_a_worker"])
+def test_a_hook_may_change_the_dataset_between_epochs(run, loader):
+    options = {"loader": loader, "extras": ["ScalesTheData"], "max_epochs": 4}
+    assert_same_result(run.job(replicas=2, fault=("backward", 4), **options), run.stock(**options))
+
+
+def test_a_hook_that_changes_a_stream_gets_a_warning(run):
+    run.job(replicas=1, loader="streaming_loader", extras=["ScalesTheData"], max_epochs=1)
+    assert "a hook has changed Stream.scale" in (run.directory / "job" / "0.0.log").read_text()
+
+
 def test_more_replicas_than_batches_get_a_warning_and_the_same_result(run):
     options = {"max_steps": 12, "accumulate_grad_batches": 1}
     assert_same_run(run, run.job(replicas=2, **options), run.stock(**options))

@@ -237,6 +237,49 @@ def lm(kills=None, resume=None, patience=None, **arguments):
     return train(lm_trainer(**arguments), kills, resume, patience)
 
 
+class Curriculum(torch.utils.data.Dataset):
+    """Longer rows in later epochs."""
+
+    epoch, rows = 0, rows(21, 0)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return {"input_ids": self.rows[index][: 2 + 3 * self.epoch]}
+
+
+class WithSetEpoch(Curriculum):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class Growing(Curriculum):
+    def set_epoch(self, epoch):
+        self.rows = rows(21 + epoch, 0)
+
+
+class StreamedCurriculum(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"input_ids": row} for row in rows(16, 0))
+
+
+class SetsEpoch(TrainerCallback):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def on_epoch_begin(self, args, state, control, **_):
+        self.dataset.epoch = state.global_step // 3
+
+
+def curriculum(dataset, kills=None, **arguments):
+    trainer = lm_trainer(num_train_epochs=3, **arguments)
+    trainer.train_dataset = globals()[dataset]()
+    if not hasattr(trainer.train_dataset, "set_epoch"):
+        trainer.add_callback(SetsEpoch(trainer.train_dataset))
+    return train(trainer, kills)
+
+
 def classifier(kills=None, patience=None, own_folder=False, scaled=None, **arguments):
     """Its loss is a mean over samples, and its metrics need every prediction."""
 

@@ -42,3 +42,22 @@ def test_grouping_by_length_saves_padding_and_does_not_depend_on_the_replicas(ru
     shuffled = run.stock("lm", **options | {"train_sampling_strategy": "random"})
     grouped, mixed = (max(log.get("total_flos", 0) for log in r["logs"]) for r in (alone, shuffled))
     assert 0 < grouped < 0.9 * mixed
+
+
+@pytest.mark.parametrize(("dataset", "workers"), [("WithSetEpoch", 0), ("Curriculum", 1)])
+def test_a_dataset_may_change_with_the_epoch(run, dataset, workers):
+    options = {"dataset": dataset, "dataloader_num_workers": workers}
+    results = run.job("curriculum", 2, deaths=1, kills={1: ("forward", 3)}, **options)
+    assert_as_stock(results, run.stock("curriculum", **options), 2)
+
+
+def test_a_dataset_whose_length_changes_is_refused(run):
+    with pytest.raises(AssertionError, match="it had 21 samples, and has 22"):
+        run.job("curriculum", 1, dataset="Growing")
+
+
+def test_what_makes_a_streams_order_differ_from_the_stock_one_gets_a_warning(run):
+    run.job("curriculum", 1, dataset="StreamedCurriculum", max_steps=2, dataloader_num_workers=2)
+    log = (run.directory / "job" / "0-0.log").read_text()
+    assert "a hook has changed StreamedCurriculum.epoch" in log
+    assert "not by dataloader_num_workers=2" in log

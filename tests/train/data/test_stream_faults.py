@@ -168,7 +168,23 @@ def test_a_skipped_step_moves_all_lanes_on(plotted, rows, collate):
 
 
 def by_process(lane, lanes):
-    return (Rows()[os.getpid() + index] for index in range(12))
+    """Its first batch is the same everywhere."""
+    return (Rows()[lane + index + os.getpid() * (index >= BATCH_SIZE)] for index in range(12))
+
+
+def shuffled_by_process(lane, lanes):
+    return (Rows()[os.getpid() + index] for index in range(lane, 60, lanes))
+
+
+@pytest.mark.parametrize(("replicas", "ranks"), [(2, 1), (1, 2)])
+def test_a_stream_that_begins_differently_in_two_processes_stops_with_no_fault(
+    plotted, replicas, ranks
+):
+    scripts = (Streamed(make_stream=shuffled_by_process) for _ in range(replicas))
+    for replica in plotted(ranks).start(*scripts):
+        for rank in replica:
+            with pytest.raises(ChildFailed, match="lane 0 begins with other samples"):
+                rank.result()
 
 
 def test_a_stream_that_differs_between_replicas_stops_the_job_at_a_takeover(plotted):

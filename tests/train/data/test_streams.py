@@ -116,6 +116,14 @@ def test_the_shuffle_follows_the_seed_and_differs_between_lanes_and_windows(run)
     assert orders(0) == orders(0) and len({*orders(0), *orders(1), tuple(range(20))}) == 9
 
 
+@pytest.mark.parametrize("shuffle_window", [0, 6])
+def test_lanes_that_all_give_the_same_samples_get_a_warning(run, caplog, shuffle_window):
+    run(counting, shuffle_window=shuffle_window).steps(2)
+    assert "same samples" not in caplog.text
+    run(lambda lane, lanes: range(20), lanes=3, shuffle_window=shuffle_window).steps(2)
+    assert caplog.text.count("each would be trained 3 times") == 1
+
+
 def test_steps_ends_an_endless_stream_and_may_grow(run):
     first = run(counting, steps=2)
     assert len(first.loader) == len(first.steps()) == 2

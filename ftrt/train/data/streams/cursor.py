@@ -23,6 +23,8 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
     fingerprint: bytes = b""
     """Of that window's batches so far. Empty if the lane had no batch to give."""
     ended: bool = False
+    opening: bytes = b""
+    """After the first batch only: the fingerprint of the lane's first samples, unshuffled."""
 
 
 def pack_state(state: object, lanes: int) -> bytes:

@@ -94,6 +94,7 @@ class Lane:
         """The samples of the next batch; none if the lane has ended."""
         recipe, size = self._recipe, self._recipe.batch_size
         least = size if recipe.drop_last else 1
+        opening = b"" if self.number else self.opening()
         if not (within := self.number % recipe.window):
             self._next_window()
         start, stop = within * size, (within + 1) * size
@@ -105,8 +106,13 @@ class Lane:
             ended = len(self._window) - stop < least
         else:
             ended = len(self._coming) < least and self._error is None
-        self.cursor = Cursor(self.cursor.state, mark, ended or not samples)
+        self.cursor = Cursor(self.cursor.state, mark, ended or not samples, opening)
         return samples
+
+    def opening(self) -> bytes:
+        """Before the first `take`. It is empty if the lane is, or has raised."""
+        self._read_up_to(self._recipe.batch_size)
+        return fingerprint(self._coming) if self._coming else b""
 
     def _open(self, state: bytes) -> None:
         recipe = self._recipe

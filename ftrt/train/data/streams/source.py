@@ -1,5 +1,6 @@
 """The steps of a stream. Its cursors travel with each step, and count once that has committed."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,13 @@ import msgspec
 
 from ftrt.errors import StateMismatch
 from ftrt.train.data.peers import Peers
+from ftrt.train.data.seeds import generators_kept
 from ftrt.train.data.source import Assignment, Findings, Loaded, Seat, Source, Step, require_same
 from ftrt.train.data.streams.cursor import Cursor
-from ftrt.train.data.streams.lane import DOES_NOT_REPEAT, NotRepeated, Recipe
+from ftrt.train.data.streams.lane import DOES_NOT_REPEAT, Lane, NotRepeated, Recipe
 from ftrt.train.data.streams.prefetch import Needs, Prefetcher
+
+logger = logging.getLogger("ftrt")
 
 _ROOM = 128
 """Bytes by which a cursor may grow in a step, before sending it takes a second collective."""
@@ -121,7 +125,32 @@ class StreamStep(Step):
         self._all = {p: msgspec.msgpack.decode(row, type=Cursor) for p, row in rows.items()}
         whole = len(self._all) == self.batches
         empty = whole and not any(cursor.fingerprint for cursor in self._all.values())
-        return Findings(empty=empty, skippable=whole)
+        conflict = None if self.position else self._compare_openings(peers)
+        return Findings(conflict, empty, skippable=whole)
+
+    def _compare_openings(self, peers: Peers) -> Exception | None:
+        """Mistakes in `make_stream` that a job with no fault would never come upon."""
+        openings = [cursor.opening for cursor in self._all.values() if cursor.opening]
+        if len(openings) > 1 and len(set(openings)) == 1:
+            logger.warning(
+                "all lanes begin with the same samples, so each would be trained %d times: "
+                "make_stream(lane, lanes) must give only that lane's part of the data",
+                len(openings),
+            )
+        theirs = self._all[0].opening if 0 in self._all and 0 not in self._own else b""
+        differs = bool(theirs) and self._opening_here() not in (b"", theirs)
+        if peers.extremes(int(differs)) in (None, (0, 0)):
+            return None
+        return StateMismatch(
+            f"lane 0 begins with other samples in another process: {DOES_NOT_REPEAT}"
+        )
+
+    def _opening_here(self) -> bytes:
+        try:
+            with generators_kept():
+                return Lane(self._recipe, 0, Cursor(), 0).opening()
+        except Exception:  # it is judged if this rank ever has to read that lane
+            return b""
 
     def cursors_after(self) -> Cursors:
         """The last lane takes the place of one that ends, so the others stay with their ranks."""
