@@ -31,6 +31,7 @@ logger = logging.getLogger("ftrt")
 class FitLoop(_FitLoop):
     source: data.Indexed | data.Streamed
     _data_fetcher: Any
+    _dataset: Any
 
     def __init__(self, stock: _FitLoop, strategy: "Strategy") -> None:
         self.__dict__.update(vars(stock))

@@ -1,8 +1,10 @@
 """One replica writes the Trainer's files, and a checkpoint appears whole or not at all."""
 
+import contextlib
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,30 @@ from ftrt.integrations.transformers.base import InJob, replaced
 
 EXTRAS_NAME = "ftrt_state.pt"
 _JOB_NAME = "ftrt_job.txt"
-_UNFINISHED = "_ftrt-saving-"
+_UNFINISHED, _BEING_READ = "_ftrt-saving-", "_ftrt-reading-"
 """Uploads to the Hub leave out names that start with an underscore."""
 
 
-def newest_of_this_job(output_dir: str) -> str | None:
+@contextlib.contextmanager
+def newest_held(output_dir: str) -> Iterator[str | None]:
+    """The job's newest checkpoint, as hard links: live replicas may rotate it away meanwhile."""
+    rank = "-".join(os.environ.get(name, "0") for name in ("REPLICA_GROUP_ID", "RANK"))
+    held = Path(output_dir, f"{_BEING_READ}{rank}")
+    try:
+        while (newest := _newest_of_this_job(output_dir)) is not None:
+            shutil.rmtree(held, ignore_errors=True)
+            try:
+                readable = str(shutil.copytree(newest, held, copy_function=os.link))
+            except OSError:  # it is being removed, or the file system has no hard links
+                readable = newest
+            if _newest_of_this_job(output_dir) == newest:
+                break
+        yield newest and readable
+    finally:
+        shutil.rmtree(held, ignore_errors=True)
+
+
+def _newest_of_this_job(output_dir: str) -> str | None:
     if job := os.environ.get("FTRT_JOB"):
         for checkpoint in reversed(sort_checkpoints(output_dir)):
             try:

@@ -31,7 +31,7 @@ from ftrt.integrations.transformers.data import Batch, Epochs
 from ftrt.integrations.transformers.evaluation import Evaluating
 from ftrt.integrations.transformers.loss import count_items, divides_by_items, weighed
 from ftrt.integrations.transformers.progress import Progress
-from ftrt.integrations.transformers.saving import EXTRAS_NAME, Saving, newest_of_this_job
+from ftrt.integrations.transformers.saving import EXTRAS_NAME, Saving, newest_held
 from ftrt.integrations.transformers.stream import Stream
 
 logger = logging.getLogger("ftrt")
@@ -88,8 +88,9 @@ class TrainerMixin(Saving, Evaluating):
             latest.manager.shutdown()
             latest.manager = None
         # If every replica has died, this is all that is left of the job.
-        self._own_checkpoint = newest_of_this_job(self.args.output_dir)
-        return super().train(self._own_checkpoint or resume_from_checkpoint, *args, **kwargs)
+        with contextlib.ExitStack() as self._reading:
+            self._own_checkpoint = self._reading.enter_context(newest_held(self.args.output_dir))
+            return super().train(self._own_checkpoint or resume_from_checkpoint, *args, **kwargs)
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
         if not training or self.is_fsdp_enabled:
@@ -132,6 +133,7 @@ class TrainerMixin(Saving, Evaluating):
             self.control = self.callback_handler.on_train_begin(args, state, self.control)
             if resume_from_checkpoint is not None:
                 self._resume(manager, Path(resume_from_checkpoint))
+            self._reading.close()
             self._train_steps(manager)
             output = self._finalize_training(trial, data.samples, self._progress.start_time)
             on_failure.pop_all()

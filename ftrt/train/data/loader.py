@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import DataLoader
+
 from ftrt import _args
 from ftrt.errors import ConfigError
 from ftrt.train.core.interface import MAX_BATCHES, runtime_of
@@ -54,6 +56,8 @@ class ElasticLoader(Loader):
         **dataloader_options: Any,
     ) -> None:
         runtime = runtime_of(manager, self._name)
+        if isinstance(dataset, DataLoader):
+            raise ConfigError("ElasticLoader takes a DataLoader's place: give it that .dataset")
         check_dataset(self._name, dataset, "Train on a stream with ftrt.StreamLoader")
         check_options(self._name, dataloader_options)
         size = None if batch_sampler is not None else _args.whole("batch_size", batch_size, 1)

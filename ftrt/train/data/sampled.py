@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from ftrt.errors import ConfigError, StateMismatch
 from ftrt.train.data.fingerprint import fingerprint
@@ -47,6 +47,8 @@ class SampledOrder(Order):
         self._sampler: Any = sampler if batch_sampler is None else batch_sampler
         if not isinstance(self._sampler, Iterable):
             raise ConfigError(f"{self._kind} must be iterable, not {type(self._sampler).__name__}")
+        if isinstance(sampler, BatchSampler):
+            raise ConfigError("a BatchSampler gives whole batches: pass it as batch_sampler=")
         for part in self._parts():
             if isinstance(part, DistributedSampler) and part.num_replicas > 1:
                 raise ConfigError(

@@ -237,6 +237,21 @@ def lm(kills=None, resume=None, patience=None, **arguments):
     return train(lm_trainer(**arguments), kills, resume, patience)
 
 
+def slow_to_restart(kills, **arguments):
+    """A restarted replica is still making its model when its checkpoint is rotated away."""
+
+    def make_model():
+        chosen = set(Path("out").glob("checkpoint-*"))
+        if restarted():
+            Path(f"back-{replica()}").touch()
+            wait_until(lambda: not any(path.exists() for path in chosen))
+        return tiny_llama()
+
+    trainer = lm_trainer(**arguments)
+    trainer.model_init = make_model
+    return train(trainer, kills)
+
+
 class Curriculum(torch.utils.data.Dataset):
     """Longer rows in later epochs."""
 

@@ -1,5 +1,6 @@
 """Checkpoints through deaths, and resuming from them."""
 
+import os
 import shutil
 
 import torch
@@ -55,3 +56,13 @@ def test_with_a_checkpointer_a_drained_job_loses_no_step(run):
 
 def test_saving_in_the_first_rank_only_says_what_to_change(run):
     assert "call save_model() in every rank" in run.job("guarded", 1, 2)[0]
+
+
+def test_a_restarted_replica_outlasts_the_rotation_of_its_checkpoint(run):
+    options = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    options |= {"kills": {1: ("forward", 2)}, "num_train_epochs": 3}
+    stock = run.stock("slow_to_restart", **options)
+    assert_as_stock(run.job("slow_to_restart", 2, deaths=1, **options), stock, 2)
+    assert sorted(os.listdir(run.directory / "job" / "out")) == sorted(
+        os.listdir(run.directory / "stock" / "out")
+    )

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils import data
 
+import ftrt
 from tests.support.processes import ChildFailed
 from tests.train.data import test_loader
 from tests.train.data.plotted import BATCHES, Rows, Script, assert_plain, dropped, outcomes
@@ -154,9 +155,15 @@ def test_the_state_of_a_job_with_another_kind_of_order_is_refused(connect):
         ({"sampler": data.DistributedSampler(DATA, 2, 0)}, "only one shard"),
         ({"sampler": [0], "batch_sampler": [[0]]}, "no sampler or drop_last"),
         ({"batch_sampler": [0, 1]}, "lists of indices"),
+        ({"sampler": data.BatchSampler(range(4), 2, False)}, "pass it as batch_sampler="),
         ({"batch_sampler": [[0], []]}, "batch 1 is empty"),
     ],
 )
 def test_bad_samplers_are_named(connect, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         test_loader.Script(connect, **options).run()
+
+
+def test_a_dataloader_in_the_datasets_place_is_named():
+    with ftrt.Manager() as manager, pytest.raises(ValueError, match=r"give it that \.dataset"):
+        ftrt.ElasticLoader(manager, data.DataLoader(DATA), 2, 2)

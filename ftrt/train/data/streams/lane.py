@@ -26,7 +26,8 @@ MakeStream = Callable[[int, int], Iterable[Any]]
 DOES_NOT_REPEAT = (
     "the stream does not repeat itself, so samples would be lost or trained twice. make_stream "
     "must give the same samples each time, and a state_dict() must hold all that the stream has "
-    "buffered. In place of Hugging Face's .shuffle(), whose buffer is not saved, use shuffle_window"
+    "buffered. No hook may change the data between epochs. In place of Hugging Face's .shuffle(), "
+    "whose buffer is not saved, use shuffle_window"
 )
 
 
