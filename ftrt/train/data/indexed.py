@@ -103,9 +103,11 @@ class IndexedSource(Source):
         numbers = self._numbers(step, seat, wanted)
         coming = self._coming = collections.deque()
         # Many at a time, since code that runs once between two batches runs from a cold cache.
-        size = max(_INDICES_AHEAD // step.batch_size, 1)
+        # Few at first, since a mend or a join is waiting, and the seat may soon change again.
+        size, most = 1, max(_INDICES_AHEAD // step.batch_size, 1)
         coming.extend(run := list(itertools.islice(numbers, size)))
         while run:
+            size = min(2 * size, most)
             keys, run = list(map(self.key, run)), list(itertools.islice(numbers, size))
             coming.extend(run)
             yield from keys
