@@ -358,6 +358,8 @@ class Report(Message, frozen=True):
     samples: Count = 0
     means: Annotated[tuple[tuple[Name, float], ...], msgspec.Meta(max_length=MAX_MEANS)] = ()
     age_s: Seconds = 0.0
+    failure: Cause = ""
+    """If the checkpoint was not written: why."""
 
 
 # Work between steps: from rank 0, through its manager server, to the lighthouse and back.
@@ -470,6 +472,12 @@ class Dismiss(Message, frozen=True):
 
     replica_id: str
     process: str = ""
+
+
+class GiveUp(Message, frozen=True):
+    """A launcher's job has failed. Only it sees how the scripts exit."""
+
+    cause: Cause
 
 
 _PassedOn = Ask | Withdraw | Fail | Heartbeat | Leave | Interlude | Quit | Remark | Report

@@ -26,6 +26,7 @@ from ftrt.coord.messages import (
     Drain,
     FromReplica,
     GetStatus,
+    GiveUp,
     Hello,
     Kill,
     Message,
@@ -58,7 +59,7 @@ ALWAYS_FRESH_REPLICAS = 32
 PAUSE_PER_PEER_S = 4e-6
 LONGEST_PAUSE_S = 0.016
 
-_Request = FromReplica | ToAssembly | GetStatus | Kill | Dismiss
+_Request = FromReplica | ToAssembly | GetStatus | Kill | Dismiss | GiveUp
 
 
 def _seconds(name: str, milliseconds: float | None, default: int) -> float:
@@ -165,7 +166,7 @@ class LighthouseServer:
         event, self._eventful = self._observer.record(event, custom), True
         level = logging.WARNING if event.warning else logging.INFO
         logger.log(level, "%s", event.text if event.text.isprintable() else repr(event.text))
-        if event.kind == "finished":  # the launcher may exit on seeing it
+        if event.kind in ("finished", "failed"):  # the launcher may exit on seeing it
             self._statuses.clear()
 
     def _sample(self, up_to_date: bool = False) -> None:
@@ -202,6 +203,9 @@ class LighthouseServer:
             self._router.send_encoded(peer, self._encoded_status(message, now))
         elif isinstance(message, Kill | Dismiss):
             self._router.send(peer, self._obey(peer, message, now))
+        elif isinstance(message, GiveUp):
+            self._record(Event(now, "failed", message.cause, warning=True))
+            self._router.send(peer, PassedOn())
         else:
             self._send(self._machine.receive(peer, message, now))
             self._notice(now)

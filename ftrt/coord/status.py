@@ -1,5 +1,6 @@
 """What the lighthouse tells operators about its job. Times of day are Unix times."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -14,6 +15,7 @@ Health = Literal[
     "training",
     "slowed",
     "short-handed",
+    "unsaved",
     "healing",
     "paused",
     "dropping",
@@ -23,7 +25,13 @@ Health = Literal[
     "stopped",
     "finishing",
     "finished",
+    "failed",
 ]
+
+
+def launch_of(job: str) -> str:
+    """A job's name without the number that a launcher adds after losing all replicas."""
+    return re.sub(r"\+\d+$", "", job)
 
 
 class ReplicaStatus(msgspec.Struct):
@@ -119,6 +127,8 @@ class Status(msgspec.Struct):
     """What `share.record` was given in the step that led to `means_step`."""
     means_step: int | None = None
     checkpoint: CheckpointStatus | None = None
+    checkpoint_failure: str = ""
+    """Why a later one than that was not written."""
     setbacks: list[Setback] = []
     unlisted_setbacks: int = 0
     """Old and cheap ones, which remain only in the totals."""

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from ftrt.coord.net.admin import fetch_status, kill_replica
-from ftrt.coord.status import ReplicaStatus
+from ftrt.coord.status import ReplicaStatus, launch_of
 from ftrt.errors import ConfigError
 from ftrt.launch import sightings
 from ftrt.launch.slurm.commands import Slurm, SlurmError
@@ -22,7 +22,7 @@ class Target:
 
     def __init__(self, address: str, job: str | None) -> None:
         self.address = address
-        self.job = job and sightings.launch_of(job)
+        self.job = job and launch_of(job)
         """None until the lighthouse shows a job, which from then on is the only one touched."""
         self.has_finished = False
 
@@ -31,12 +31,12 @@ class Target:
         status = fetch_status(self.address, _TIMEOUT_S)
         living = [replica for replica in sightings.alive(status) if replica.can_kill]
         if self.job is None and living:
-            jobs = sorted({sightings.launch_of(replica.job) for replica in living})
+            jobs = sorted({launch_of(replica.job) for replica in living})
             if len(jobs) > 1:
                 raise ConfigError(f"the lighthouse has the jobs {jobs}: choose one with --job")
             self.job = jobs[0]
-        living = [replica for replica in living if sightings.launch_of(replica.job) == self.job]
-        finished = {sightings.launch_of(job) for job in status.finished_jobs}
+        living = [replica for replica in living if launch_of(replica.job) == self.job]
+        finished = {launch_of(job) for job in status.finished_jobs}
         self.has_finished = not living and self.job in finished
         return sorted(living, key=lambda replica: replica.replica_id)
 

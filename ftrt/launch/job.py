@@ -12,8 +12,8 @@ from ftrt import _env, _grace, _limits
 from ftrt.coord import LighthouseServer
 from ftrt.coord.messages import MAX_NAME_LENGTH
 from ftrt.coord.monitor.dashboard import Dashboard
-from ftrt.coord.net.admin import fetch_status
-from ftrt.coord.status import Status
+from ftrt.coord.net.admin import fetch_status, report_failure
+from ftrt.coord.status import Status, launch_of
 from ftrt.errors import ConfigError
 from ftrt.launch import access, console, sightings
 from ftrt.launch.signals import Signals
@@ -124,6 +124,18 @@ def stopped(supervisor: Supervisor, exits: list[Exit], address: str) -> tuple[in
     for exit in exits:
         supervisor.stopped(exit)
     return supervisor.verdict() if all_done and supervisor.is_over() else None
+
+
+def tell_of_failure(supervisor: Supervisor, address: str, total: int) -> None:
+    """After the verdict, unless the lighthouse has replicas that go on without this launcher."""
+    if (failure := supervisor.failure()) is None:
+        return
+    ledger = supervisor.ledger
+    with contextlib.suppress(OSError):
+        jobs = {row.job for row in sightings.alive(fetch_status(address, _LOOK_TIMEOUT_S))}
+        own = {launch_of(ledger.job)} if total == len(ledger.slots) else set()
+        if set(map(launch_of, jobs)) <= own:
+            report_failure(address, console.printable(failure), _LOOK_TIMEOUT_S)
 
 
 def _look(supervisor: Supervisor, address: str) -> Status | None:

@@ -222,4 +222,6 @@ def _see_through(
             job.announce_stop(number, replicas.care.grace_s)
         exits = replicas.stop(number, signals.is_urgent)
     verdict = verdict or job.stopped(supervisor, exits, address)
+    if verdict:
+        job.tell_of_failure(supervisor, address, total)
     return verdict or (128 + number, f"stopped by {signal.Signals(number).name}")

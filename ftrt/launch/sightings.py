@@ -1,7 +1,5 @@
 """One job's part of a lighthouse's status."""
 
-import re
-
 from ftrt import _env
 from ftrt.coord.net.admin import fetch_status
 from ftrt.coord.status import ReplicaStatus, Status
@@ -14,11 +12,6 @@ def first_status(address: str, curves: bool = False) -> Status:
     """For a command that is starting: a wrong address or secret soon shows as an error."""
     timeout_s = _env.seconds("FTRT_CONNECT_TIMEOUT_SEC") or _FIRST_TIMEOUT_S
     return fetch_status(address, timeout_s, curves)
-
-
-def launch_of(job: str) -> str:
-    """A job's name without the number that a launcher adds after losing all replicas."""
-    return re.sub(r"\+\d+$", "", job)
 
 
 def alive(status: Status) -> list[ReplicaStatus]:

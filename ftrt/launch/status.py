@@ -69,6 +69,8 @@ def _progress(status: Status) -> list[str]:
             f"{status.time - saved.time:.0f} s ago" if saved.time else "which the job resumed from"
         )
         lines.append(f"Last checkpoint: step {saved.step}, {age}")
+    if status.checkpoint_failure not in status.summary:
+        lines.append(f"Not saving: {status.checkpoint_failure}")
     if status.fault_cost_s or status.setbacks:
         costs = sorted(status.cost_by_cause.items(), key=lambda pair: -pair[1])
         causes = ", ".join(f"{cause} {s:.1f} s" for cause, s in costs if cause != "pause")

@@ -14,6 +14,7 @@ import msgspec
 
 from ftrt._grace import DRAINED_STATUS
 from ftrt._marks import Mark
+from ftrt.coord.machines.members import first_few
 from ftrt.errors import RETIRED_STATUS
 from ftrt.launch.console import count
 from ftrt.launch.options import Care
@@ -29,6 +30,8 @@ _LEFT_EARLY = -_STEP_LAG - 1
 """The step of a finished replica that cannot vouch for the job's end."""
 _DRAINED_CODES = (0, DRAINED_STATUS, -signal.SIGTERM)
 _RETIRED = "was retired for computing bad gradients from sound batches"
+_ALL_DRAINED = "the job is not finished: its replicas were drained"
+_ENDED_ELSEWHERE = "the job ended without these replicas: see its other launchers"
 _SEPARATE_COPIES = (
     "each replica is a separate copy that shares nothing with the others: make a Manager, or use "
     "a trainer from ftrt.integrations"
@@ -309,17 +312,23 @@ class Supervisor:
         elif not self._in("due", "late"):
             reason = "no replica is left to restart"
             if self._in("dismissed") and not self._in("given up"):
-                return DRAINED_STATUS, "the job is not finished: its replicas were drained"
+                return DRAINED_STATUS, _ALL_DRAINED
         elif self._has_dissolved() and self._elsewhere:
-            return (
-                ledger.last_failure_code,
-                "the job ended without these replicas: see its other launchers",
-            )
+            return ledger.last_failure_code, _ENDED_ELSEWHERE
         elif self._has_dissolved() and not ledger.failed_in_generation:
             reason = f"the lighthouse says that a job named {ledger.job!r} has finished before"
         else:
             return None
         return ledger.last_failure_code, f"the job failed: {reason}"
+
+    def failure(self) -> str | None:
+        """The verdict with its causes, if it is that the job has failed."""
+        status, last_line = self.verdict() or (0, "")
+        if status == 0 or last_line in (_ALL_DRAINED, _ENDED_ELSEWHERE):
+            return None
+        ends = (f"replica {i} {s.failure}" for i, s in self.ledger.slots.items() if s.failure)
+        untold = first_few([end for end in ends if end not in last_line])
+        return f"{last_line} ({untold})" if untold else last_line
 
     def _in(self, *states: str) -> list[int]:
         return [index for index, slot in self.ledger.slots.items() if slot.state in states]

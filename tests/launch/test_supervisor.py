@@ -336,3 +336,18 @@ def test_a_job_that_ends_with_no_sign_of_a_manager_is_warned_of(marks):
     job.exit(1, 0)
     assert job.status == 0
     assert ["separate copy" in line for line in job.news] == ([] if marks else [True])
+
+
+@pytest.mark.parametrize(
+    ("ending", "failure"),
+    [
+        ((0, "left"), None),
+        ((0, "drained", "dismissed"), None),
+        ((1, "left"), "the job failed: no replica is left to restart (replica 0 exited 1)"),
+    ],
+)
+def test_only_a_failure_is_told_to_the_dashboard_and_with_its_cause(ending, failure):
+    job = Job(1, max_restarts=0)
+    job.see(5, 1)
+    job.exit(0, *ending)
+    assert job.status is not None and job.supervisor.failure() == failure

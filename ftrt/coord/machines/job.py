@@ -42,6 +42,8 @@ EventKind = Literal[
     "blame",
     "kill",
     "drain",
+    "failed",
+    "unsaved",
     RemarkKind,
 ]
 

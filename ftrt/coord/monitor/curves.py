@@ -43,6 +43,8 @@ class Curves:
         self.latest: Report | None = None
         """The last one that spoke of a step."""
         self.checkpoint: CheckpointStatus | None = None
+        self._unwritten: Report | None = None
+        """Of the checkpoints that failed, the latest."""
         self._curves: dict[str, list[_Mean]] = {}
 
     def add_step(self, report: Report, time: float) -> None:
@@ -60,6 +62,25 @@ class Curves:
         known = self.checkpoint
         if known is None or time > (known.time or 0):
             self.checkpoint = CheckpointStatus(step, time)
+
+    def unwritten(self, report: Report) -> bool:
+        """Whether it is news, since every rank repeats its last failure."""
+        if self._unwritten is not None and report.step <= self._unwritten.step:
+            return False
+        self._unwritten = report
+        return self.checkpoint is None or report.step >= self.checkpoint.step
+
+    @property
+    def checkpoint_failure(self) -> str:
+        failed, saved = self._unwritten, self.checkpoint
+        return failed.failure if failed and (saved is None or failed.step > saved.step) else ""
+
+    def went_back(self) -> None:
+        """The steps whose checkpoints failed will come again."""
+        self._unwritten = None
+
+    def new_job(self) -> None:
+        self.latest = self.checkpoint = self._unwritten = None
 
     def resumed(self, step: int, for_all: bool) -> None:
         """`for_all`: no replica holds the state, so there is no newer sound checkpoint."""

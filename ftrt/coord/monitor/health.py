@@ -42,6 +42,8 @@ def judge(
         return "stalled", f"{usual}; {waiting if status.waited_s else _all_busy(job)}"
     if timed and (drops := ledger.recent("drop", now)) >= RECENT_RETRIES:
         return "dropping", f"{drops} recent steps were dropped{_last_failure(status)}"
+    if status.checkpoint_failure:
+        return "unsaved", f"training goes on, but {status.checkpoint_failure}"
     if not timed:
         return "starting", f"the first step has taken {ledger.since_commit_s(now):.0f} s so far"
     training = sum(row.up_to_date for row in status.replicas)

@@ -32,6 +32,8 @@ class Observer:
         self._counts: Counter[str] = Counter()
         self._finish: Event | None = None
         """The last job's, until another one connects."""
+        self._failure: Event | None = None
+        """Likewise: why its launcher gave up."""
         self._roster: Roster | None = None
         self._custom_quorum = 0
         self._ledger, self._custom_ledger = Ledger(epoch_s), Ledger(epoch_s)
@@ -77,8 +79,14 @@ class Observer:
                 event, cause = self.orders.conclude(order, event)
         elif event.kind == "finished":
             self._finish = event
-        elif event.kind == "join" and self._finish is not None:
-            self._finish = self._curves.latest = self._curves.checkpoint = None
+        elif event.kind == "failed":
+            self._failure = event
+        elif event.kind == "join":
+            if self._finish is not None:
+                self._curves.new_job()
+            self._finish = self._failure = None
+        elif event.kind == "regress" and not event.replica:
+            self._curves.went_back()
         if event.kind not in ("kill", "drain"):  # an order costs nothing until it takes effect
             (self._custom_ledger if custom else self._ledger).record(event, cause)
         self._counts[event.kind] += 1
@@ -130,6 +138,10 @@ class Observer:
             status.health, status.summary = "finished", self._finish.text
         else:
             status.health, status.summary = health.judge(status, job, ledger, self._holdups, now)
+        if self._failure is not None:
+            status.health, status.summary = "failed", self._failure.text
+        if status.checkpoint_failure and not living:
+            status.summary += f"; {status.checkpoint_failure}"
         return status
 
     def _add_costs(self, status: Status, ledger: Ledger, now: float) -> None:
@@ -148,6 +160,7 @@ class Observer:
         status.steps_per_second, samples_per_second = ledger.rates(now)
         status.progress = [(self._unix(at), steps) for at, steps, _ in points]
         status.checkpoint = self._curves.checkpoint
+        status.checkpoint_failure = self._curves.checkpoint_failure
         if report is not None:
             status.samples_per_second = samples_per_second
             status.means, status.means_step = dict(report.means), report.step
@@ -159,6 +172,9 @@ class Observer:
         if report.of == "step":
             self._curves.add_step(report, self._unix(now))
             self._ledger.pace.sized(report.samples)
+        elif report.failure:
+            if self._curves.unwritten(report):
+                self._job.record("unsaved", report.failure, warning=True)
         elif report.of == "checkpoint":
             self._curves.written(report.step, self._unix(now - report.age_s))
         else:

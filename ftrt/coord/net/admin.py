@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ftrt.coord.messages import Dismiss, GetStatus, Kill, Message, Refusal
+from ftrt.coord.messages import MAX_CAUSE_LENGTH, Dismiss, GetStatus, GiveUp, Kill, Message, Refusal
 from ftrt.coord.net.dealer import Dealer, await_greeting, wait_readable
 from ftrt.coord.status import PassedOn, Status, StatusReply
 from ftrt.errors import Refused, RuntimeTimeoutError
@@ -25,6 +25,10 @@ def kill_replica(address: str, name: str, timeout: float = 5.0, process: str = "
 def drain_replica(address: str, name: str, timeout: float = 5.0, process: str = "") -> PassedOn:
     reply: PassedOn = _request(address, Dismiss(name, process), timeout)
     return reply
+
+
+def report_failure(address: str, cause: str, timeout: float = 5.0) -> None:
+    _request(address, GiveUp(cause[:MAX_CAUSE_LENGTH]), timeout)
 
 
 def _request(address: str, request: Message, timeout: float) -> Any:

@@ -188,6 +188,8 @@ def _watch(
                 file.save(record)
                 console.say("stopped by SIGTERM: repeat the command to go on, or add --cancel")
                 return 128 + signal.SIGTERM
+        if verdict:
+            job.tell_of_failure(supervisor, address, args.replicas)
     if verdict is None:
         console.say("the Slurm jobs go on: repeat the command to watch them, or add --cancel")
         return 128 + signals.received[0]

@@ -58,4 +58,6 @@ class OverdueWatch:
                 "%s: a checkpoint is overdue at step %d: with every=%d, %s in %s",
                 *(runtime.name, step, self._every, state, self._directory.location),
             )
-            runtime.telemetry.event("error", 0, step, error=f"a checkpoint is overdue: {state}")
+            problem = f"a checkpoint is overdue: {state}"
+            runtime.telemetry.event("error", 0, step, error=problem)
+            runtime.client.reporter.unwritten(newest + 1, f"{runtime.name}: {problem}")

@@ -151,8 +151,11 @@ class Writer:
         while not isinstance(error, OSError) and isinstance(error.__context__, OSError):
             error = error.__context__  # torch.save hides a full disk behind an error of its own
         self.failure = describe(error)
+        name, location = self._runtime.name, self._directory.location
         logger.error(
-            "%s: no checkpoint of step %d was written to %s: %s",
-            *(self._runtime.name, step, self._directory.location, self.failure),
+            "%s: no checkpoint of step %d was written to %s: %s", name, step, location, self.failure
+        )
+        self._runtime.client.reporter.unwritten(
+            step, f"{name}: no checkpoint of step {step} was written: {self.failure}"
         )
         self._runtime.telemetry.event("error", 0, step, error=f"no checkpoint: {self.failure}")

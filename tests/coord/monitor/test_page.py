@@ -139,6 +139,7 @@ def test_a_hung_or_slow_replica_is_named_and_its_cost_stays(
     expect(page.locator("#replicas .state")).to_have_text(["training"] * 2)
     wait = setbacks(page, "wait").filter(has_text="waited for r1").last
     expect(wait).not_to_contain_text("so far")
+    assert len(re.findall(r"step \d", wait.inner_text())) == 1
     assert number(wait.locator("b")) >= 1.9 and number(page.locator("#cost")) >= 1.9
     assert status_of(board)["lost_s"] >= metrics["ftrt_lost_seconds",] > 1.9
 
@@ -348,22 +349,26 @@ def test_curves_quotas_a_checkpoint_a_drain_and_a_fallback(
     expect(page.locator("#saved")).to_have_text(page.locator("#step").inner_text())
 
 
-def test_a_job_whose_launcher_has_exited_shows_as_finished(page, tmp_path):
+@pytest.mark.parametrize(
+    ("code", "word", "sentence"),
+    [(0, "Finished", "at step 37"), (3, "Failed", "to restart .replica 0 exited with status 3")],
+)
+def test_a_job_whose_launcher_has_exited_shows_how_it_ended(page, tmp_path, code, word, sentence):
     (tmp_path / "train.py").write_text(
-        """
+        f"""
 import os, sys, time, ftrt
-with ftrt.Manager(state={}) as manager:
+with ftrt.Manager(state={{}}) as manager:
     while not os.path.exists("watched"):
         time.sleep(0.01)
     while manager.current_step() < 37:
         manager.start_quorum()
         manager.should_commit()
-os._exit(0)
+os._exit({code})
 """
     )
     words = [sys.executable, "-m", "ftrt", "run", "--replicas", "1", "--dashboard", "127.0.0.1:0"]
     options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*words, "train.py"], **options) as launcher:
+    with subprocess.Popen([*words, "--max-restarts", "0", "train.py"], **options) as launcher:
         try:
             url = next(
                 m[1] for line in launcher.stderr if (m := re.search(r"board at (\S+)", line))
@@ -373,10 +378,12 @@ os._exit(0)
             with page.expect_event("requestfailed"):  # so that no poll happens to see the end
                 page.route("**/status.json", lambda route: route.abort())
             (tmp_path / "watched").touch()
-            assert launcher.wait(60) == 0
+            assert launcher.wait(60) == code
         finally:
             launcher.terminate()
-    headline_is(page, "Finished", "at step 37")
+    headline_is(page, word, sentence)
+    expect(page.locator("#training")).to_have_text("none")
+    expect(page.locator("#training-note")).to_have_text("1 has left")
     expect(page.locator("#step")).to_have_text("37")
     expect(page.locator("body")).not_to_have_class(re.compile("stale"))
 

@@ -6,6 +6,8 @@ import shutil
 import time
 
 import ftrt
+from ftrt.coord.monitor.dashboard import metrics
+from ftrt.coord.net.admin import fetch_status
 from tests.support.processes import tell
 from tests.support.waiting import wait_until
 from tests.train.saving.training import Training, complaints, job, steps_in
@@ -71,6 +73,27 @@ def test_a_warning_comes_when_checkpoints_stop_appearing(tmp_path, caplog):
         training.run(manager, 27)
         (warning,) = wait_until(lambda: complaints(caplog, "overdue"))
     assert "at step 26: with every=2, the newest is of step 20" in warning
+
+
+def test_operators_see_failed_checkpoints_until_one_is_written(tmp_path, new_lighthouse):
+    address, directory, training = new_lighthouse(), tmp_path / "run", Training()
+    with ftrt.Manager(state=training.objects, lighthouse_addr=address) as manager:
+        checkpointer = ftrt.Checkpointer(manager, directory, every=100)
+        training.run(manager, 2)
+        checkpointer.save()
+        directory.rename(tmp_path / "away")
+        directory.write_text("")
+        training.run(manager, 101)
+        status = wait_until(
+            lambda: (now := fetch_status(address)).event_counts.get("unsaved") and now
+        )
+        assert "no checkpoint of step 100 was written" in status.checkpoint_failure
+        assert status.health != "training" and status.checkpoint.step == 2
+        assert b"ftrt_checkpoint_failing 1.0" in metrics.render(status)
+        directory.unlink()
+        (tmp_path / "away").rename(directory)
+        checkpointer.save()
+        wait_until(lambda: not fetch_status(address).checkpoint_failure)
 
 
 def test_a_directory_that_is_cleared_is_filled_again(tmp_path):

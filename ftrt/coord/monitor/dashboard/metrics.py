@@ -41,6 +41,7 @@ class _Snapshot(Collector):
             ("samples_per_second", "The recent rate of samples", status.samples_per_second),
             ("checkpoint_step", "The step of the last checkpoint", saved.step if saved else None),
             ("checkpoint_age_seconds", "Time since it was written", age_s),
+            ("checkpoint_failing", "1 if a later one failed", int(bool(status.checkpoint_failure))),
         ]:
             if value is not None:
                 yield GaugeMetricFamily(f"ftrt_{name}", meaning, value)

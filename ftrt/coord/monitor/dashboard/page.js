@@ -13,6 +13,7 @@ const HEADLINES = {
   training: ["training", "Training"],
   slowed: ["waiting", "Slowed"],
   "short-handed": ["waiting", "Short-handed"],
+  unsaved: ["down", "Not saving"],
   healing: ["healing", "Healing"],
   paused: ["healing", "Paused"],
   dropping: ["down", "Dropping steps"],
@@ -22,6 +23,7 @@ const HEADLINES = {
   stopped: ["left", "Stopped"],
   finishing: ["left", "Finishing"],
   finished: ["left", "Finished"],
+  failed: ["down", "Failed"],
 };
 
 let status = null;
@@ -37,7 +39,7 @@ function headline(tone, word, sentence) {
 }
 
 function drawHeadline() {
-  const isOver = ["finished", "stopped"].includes(status?.health);
+  const isOver = ["finished", "failed", "stopped"].includes(status?.health);
   const since = status === null ? "" : ` since ${clock(status.time, Date.now() / 1000)}`;
   document.body.classList.toggle("stale", Boolean(silence) && !isOver);
   document.body.classList.toggle("silent", Boolean(silence));
@@ -64,10 +66,11 @@ function drawTiles() {
   const { steps_per_second: rate, committed_share: share, checkpoint: saved } = status;
   const quorum = status.quorum_id ? `quorum ${status.quorum_id}, ` : "";
   tile("step", status.step.toLocaleString(), `${quorum}up ${duration(status.time - status.started)}`);
+  const worded = (state) => (state !== "left" ? state : `${states.left === 1 ? "has" : "have"} left`);
   tile(
     "training",
-    `${(states.training ?? 0).toLocaleString()} of ${total.toLocaleString()}`,
-    others.map((state) => `${states[state]} ${state}`).join(", ") || `${status.min_replicas} needed`,
+    total ? `${(states.training ?? 0).toLocaleString()} of ${total.toLocaleString()}` : "none",
+    others.map((state) => `${states[state]} ${worded(state)}`).join(", ") || `${status.min_replicas} needed`,
   );
   tile("rate", rounded(rate), rate ? `${briefly(1 / rate)} a step` : "no recent step");
   if (saved === null) {
@@ -100,9 +103,10 @@ function drawSetbacks() {
   write($("causes"), causes.map(([cause, seconds]) => `${cause} ${duration(seconds)}`).join(", "));
   const entries = status.setbacks.map((setback) => {
     const short = setback.short_handed_s >= 0.05 ? [`${duration(setback.short_handed_s)} short-handed`] : [];
-    const details = [`at step ${setback.step.toLocaleString()}`, ...stepsHit(setback), ...short].join(", ");
+    const at = new RegExp(`step ${setback.step}\\b`).test(setback.text) ? [] : [`at step ${setback.step.toLocaleString()}`];
+    const text = [setback.text, [...at, ...stepsHit(setback), ...short].join(", ")].filter(Boolean).join("; ");
     const cost = `${duration(costOf(setback))}${setback.ongoing ? " so far" : ""}`;
-    return { time: setback.time, tone: toneOf(setback), cells: [setback.cause, `${setback.text}; ${details}`, cost] };
+    return { time: setback.time, tone: toneOf(setback), cells: [setback.cause, text, cost] };
   });
   drawList($("setbacks"), entries);
 }
