@@ -42,6 +42,7 @@ EventKind = Literal[
     "blame",
     "kill",
     "drain",
+    "start",
     "failed",
     "unsaved",
     RemarkKind,
@@ -65,6 +66,7 @@ class Event:
     replica: str = ""
     warning: bool = False
     step: int = 0
+    """The job's. For a leave, the replica's own."""
 
 
 class Job:
@@ -123,8 +125,16 @@ class Job:
         self.finished: dict[str, Version | None] = {}
         """The jobs that have ended, each with the last version that trained."""
 
-    def record(self, kind: EventKind, text: str, replica: str = "", warning: bool = False) -> None:
-        self.events.append(Event(self.now, kind, text, replica, warning, self.step))
+    def record(
+        self,
+        kind: EventKind,
+        text: str,
+        replica: str = "",
+        warning: bool = False,
+        step: int | None = None,
+    ) -> None:
+        step = self.step if step is None else step
+        self.events.append(Event(self.now, kind, text, replica, warning, step))
 
     def send(self, member: Member, message: ToReplica) -> None:
         if member.peer is not None:

@@ -168,7 +168,9 @@ class Membership:
         if not leave.clean or peer is None:
             self.remove(member, leave.cause or "it failed")
             return
-        job.record("leave", f"{member.name} {'drained' if leave.drain else 'left'}", member.name)
+        last = member.version and (leave.version or member.version)
+        news = f"{member.name} {'drained' if leave.drain else 'left'}"
+        job.record("leave", news, member.name, step=last.step if last else 0)
         needed = False
         if quorum is not None and job.in_quorum(member):
             quorum.intact = False

@@ -3,8 +3,8 @@
 import math
 
 from ftrt.coord.machines.job import Job
-from ftrt.coord.machines.members import first_few
-from ftrt.coord.monitor.holdups import Holdups
+from ftrt.coord.machines.members import first_few, listed
+from ftrt.coord.monitor.holdups import Holdups, all_are_mid_step
 from ftrt.coord.monitor.ledger import Ledger
 from ftrt.coord.status import Health, Status
 
@@ -67,4 +67,6 @@ def _last_failure(status: Status) -> str:
 def _all_busy(job: Job) -> str:
     if job.incumbents and all(member.heartbeat.blocked_s for member in job.incumbents):
         return "every replica is waiting in a collective, so suspect the network"
+    if all_are_mid_step(job):
+        return f"step {job.step} has not ended in {listed(job.incumbents)}"
     return "no replica is waiting for another"

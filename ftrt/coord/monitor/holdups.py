@@ -37,6 +37,16 @@ class _Waits:
     watched_s: float = 0.0
 
 
+def all_are_mid_step(job: Job) -> bool:
+    """Whether all are busy with the step itself: not waiting, nor in the script's work after it."""
+    if job.quorum is None or job.aside or job.healing or not job.incumbents:
+        return False
+    return job.incumbents.isdisjoint(job.asking) and not any(
+        member.heartbeat.blocked_s or member.heartbeat.voted_attempt == job.quorum.attempt
+        for member in job.incumbents
+    )
+
+
 class Holdups:
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -42,6 +42,16 @@ class _Step:
     mended: bool = False
 
 
+@dataclass
+class _Freeze:
+    """Time in which the lighthouse did not run. Replicas may have trained in it, or waited."""
+
+    setback: Setback
+    unexplained_s: float
+    known_by: float
+    """The replicas will have said by then how far they got."""
+
+
 class Ledger:
     def __init__(self, epoch_s: float) -> None:
         """`epoch_s` is the Unix time at which the clock was 0."""
@@ -56,6 +66,7 @@ class Ledger:
         self._costs: dict[str, float] = {}
         self._setbacks: list[Setback] = []
         self._open: _Step | None = None
+        self._freeze: _Freeze | None = None
         self._last_setback: Setback | None = None
         """The step before this one may have committed just after the fault."""
         self._retries: deque[tuple[float, str]] = deque(maxlen=1024)
@@ -92,13 +103,33 @@ class Ledger:
         """Whether a round at `step` would not be its first."""
         return self._open is not None and self._open.rounds > 0 and step <= self._step
 
+    def thaw(self, frozen_s: float, now: float, known_by: float) -> None:
+        """That time is set aside, for the steps that turn out to have been trained in it."""
+        if (step := self._open) is None:
+            return
+        step.began, step.tried = step.began + frozen_s, step.tried + frozen_s
+        text = f"the lighthouse stood still for {frozen_s:.1f} s"
+        freeze = self._freeze or _Freeze(self._setback("stall", text, "", now - frozen_s), 0, 0)
+        self._freeze = _Freeze(freeze.setback, freeze.unexplained_s + frozen_s, known_by)
+
+    def reopen(self, ended_at: float) -> None:
+        """Before `notice`: what looked like the job's end was a failure."""
+        text = "the replicas failed after leaving, and were started again"
+        self._open = _Step(ended_at, ended_at, self._setback("failure", text, "", ended_at), True)
+
+    def abandon(self, now: float) -> None:
+        """Before `notice`: another job has come. Only after a fault was the wait for it a loss."""
+        if (step := self._open) is not None and self._setback_of(step).cause in _GRAVE:
+            self._settle(step, now)
+        self._close()
+
     def regroup(self, roster: Roster, absentees: int, now: float) -> None:
-        """After `notice`. `absentees` were expected for a job's first quorum, and have not come."""
+        """After `notice`. `absentees` were expected in the first quorum that is seen of a job."""
         last, self._roster, self._names = self._roster, roster, frozenset(roster.names)
         departures, self._departures = self._departures, {}
         if last is None:
             if absentees > 0:
-                text = f"the job began without {absentees} of its replicas"
+                text = f"{absentees} of the job's replicas never came to this lighthouse"
                 self.missing = [("", self._list(self._setback("late", text, "", now)))] * absentees
             return
         before, after = set(last.keys), set(roster.keys)
@@ -132,9 +163,13 @@ class Ledger:
         setback = self._setback(cause, event.text, event.replica, event.at)
         if cause in _GRAVE:
             self._list(setback)
-        if cause in ("kill", "death", "retired", "drain", "leave"):
+        if cause in ("drain", "leave"):  # also one that had been given up for dead or late
+            self.missing = [(name, why) for name, why in self.missing if name != event.replica]
             if event.replica in self._names:
-                self._departures.setdefault(event.replica, setback if cause in _GRAVE else None)
+                self._departures[event.replica] = None
+        elif cause in ("kill", "death", "retired"):
+            if event.replica in self._names:
+                self._departures.setdefault(event.replica, setback)
         elif cause == "heal":  # a replica's return is part of what its absence cost
             setback = next((why for name, why in self.missing if name == event.replica), setback)
         if self._open is not None:
@@ -224,6 +259,13 @@ class Ledger:
         step.rounds += 1
 
     def _commit(self, step: _Step, count: int, now: float) -> None:
+        if (freeze := self._freeze) is not None:
+            lacking_s = max(count * self.pace.usual_s - (now - step.tried), 0.0)
+            trained_s = min(lacking_s, freeze.unexplained_s)
+            step.began, step.tried = step.began - trained_s, step.tried - trained_s
+            freeze.unexplained_s -= trained_s
+            if now >= freeze.known_by:
+                self._settle_freeze()
         lost_s = self._settle(step, now, count)
         useful_s = now - step.began - lost_s
         if not step.disturbed or step.tried > step.began or self.pace.usual_s == math.inf:
@@ -251,6 +293,13 @@ class Ledger:
                 self._list(setback)
         return lost_s
 
+    def _settle_freeze(self) -> None:
+        freeze, self._freeze = self._freeze, None
+        if freeze is not None and freeze.unexplained_s >= NOTICEABLE_S:
+            self._list(freeze.setback).lost_s = freeze.unexplained_s
+            self._lost_s += freeze.unexplained_s
+            self._charge(freeze.setback.cause, freeze.unexplained_s)
+
     def _fall_back(self, step: int, now: float) -> None:
         steps = self._step - step
         seen = min(steps, self._standing)
@@ -273,6 +322,10 @@ class Ledger:
                     "pause", "the replicas took their time to end", "", now
                 )
             self._settle(step, now)
+        self._close()
+
+    def _close(self) -> None:
+        self._settle_freeze()
         self._open = self._last_setback = self._roster = None
         self.missing, self._departures = [], {}
 

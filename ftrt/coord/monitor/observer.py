@@ -6,15 +6,15 @@ from collections import Counter, deque
 from ftrt.coord.custom.assembly import Assembly
 from ftrt.coord.machines.job import Event
 from ftrt.coord.machines.lighthouse import Lighthouse
-from ftrt.coord.machines.members import Member
+from ftrt.coord.machines.members import Member, listed
 from ftrt.coord.messages import Report, Roster, Train
 from ftrt.coord.monitor import health
 from ftrt.coord.monitor.curves import Curves
-from ftrt.coord.monitor.holdups import Holdups
+from ftrt.coord.monitor.holdups import Holdups, all_are_mid_step
 from ftrt.coord.monitor.ledger import Ledger
 from ftrt.coord.monitor.orders import Orders, Replica
 from ftrt.coord.monitor.tracks import Tracks
-from ftrt.coord.status import EventStatus, Status
+from ftrt.coord.status import EventStatus, Status, launch_of
 
 KEPT_EVENTS = 200
 SHOWN_TEXT = 2500
@@ -35,6 +35,11 @@ class Observer:
         self._failure: Event | None = None
         """Likewise: why its launcher gave up."""
         self._roster: Roster | None = None
+        self._launch = ""
+        """Whose roster that is."""
+        self._ended_at: float | None = None
+        """When that roster's job finished, if it did."""
+        self._awake_at = now
         self._custom_quorum = 0
         self._ledger, self._custom_ledger = Ledger(epoch_s), Ledger(epoch_s)
         self._curves, self._holdups = Curves(), Holdups(job)
@@ -44,20 +49,42 @@ class Observer:
     def notice(self, now: float) -> None:
         """Called after every message, once its events are recorded, so it must be cheap."""
         job, quorum, ledger = self._job, self._job.quorum, self._ledger
+        self._wake(now)
         while job.reports:
             self._hear(job.reports.popleft(), now)
         if quorum is None or not ledger.is_news(quorum.roster.number, quorum.attempt, job.step):
             return
+        if self._roster is not None and quorum.roster is not self._roster:
+            if self._is_another_job():
+                ledger.abandon(now)
+            elif self._ended_at is not None and job.name and launch_of(job.name) == self._launch:
+                ledger.reopen(self._ended_at)
         retry = ""
         if ledger.is_retry(job.step) and not quorum.reported:
             answers = (member.answer for member in job.incumbents)
             retry = "mend" if any(type(a) is Train and a.allotment for a in answers) else "drop"
         ledger.notice(quorum.roster.number, quorum.attempt, job.step, now, retry)
         if quorum.roster is not self._roster:
-            self._roster = quorum.roster
-            self._holdups.forget()
-            expected = max((m.profile.expected_replicas for m in job.incumbents), default=0)
-            ledger.regroup(quorum.roster, 0 if job.inherited else expected - len(job.members), now)
+            self._regroup(quorum.roster, now)
+
+    def _regroup(self, roster: Roster, now: float) -> None:
+        job, last = self._job, self._roster
+        self._roster, self._launch, self._ended_at = roster, launch_of(job.name), None
+        if last is None or last.keys != roster.keys or last.quotas == roster.quotas:
+            self._holdups.forget()  # new quotas may or may not end the waits
+        expected = max((m.profile.expected_replicas for m in job.incumbents), default=0)
+        present = len(roster.keys if job.inherited else job.members)
+        self._ledger.regroup(roster, expected - present, now)
+
+    def _is_another_job(self) -> bool:
+        """One that resumes from a checkpoint counts as the last job, under whatever name."""
+        return self._job.step == 0 and launch_of(self._job.name) != self._launch
+
+    def _wake(self, now: float) -> None:
+        timeout_s = self._job.settings.heartbeat_timeout_s
+        if (frozen_s := now - self._awake_at) > timeout_s / 2:
+            self._ledger.thaw(frozen_s, now, now + timeout_s)
+        self._awake_at = max(self._awake_at, now)
 
     def notice_custom(self, now: float) -> None:
         assembly, ledger = self._assembly, self._custom_ledger
@@ -70,6 +97,10 @@ class Observer:
 
     def record(self, event: Event, custom: bool = False) -> Event:
         """Returns the event as operators should read it."""
+        self._wake(event.at)
+        if event.kind == "regress" and not event.replica and self._is_another_job():
+            event = Event(event.at, "start", "another job starts, from step 0")
+            self._curves.new_job()
         cause: str = event.kind
         event = dataclasses.replace(event, text=event.text[:SHOWN_TEXT])
         if event.kind in ("death", "leave"):
@@ -78,7 +109,7 @@ class Observer:
             if order := next((o for o in ordered if not self._is_here(o.replica)), None):
                 event, cause = self.orders.conclude(order, event)
         elif event.kind == "finished":
-            self._finish = event
+            self._finish, self._ended_at = event, event.at
         elif event.kind == "failed":
             self._failure = event
         elif event.kind == "join":
@@ -98,6 +129,7 @@ class Observer:
     def sample(self, now: float) -> None:
         """Bring the timelines up to date. It takes time in proportion to the replicas."""
         ledger, holdups = self._ledger, self._holdups
+        self._wake(now)
         holdups.sample(now, ledger)
         self.tracks.sample(now)
         if (holdup := holdups.present) is not None:
@@ -106,6 +138,9 @@ class Observer:
         elif self._job.aside:
             text = next(iter(self._job.aside.values())).task.text
             ledger.explain("pause", f"{text} ran between steps", "")
+        elif ledger.is_overdue(now) and all_are_mid_step(job := self._job):
+            text = f"step {job.step} took far longer than usual in {listed(job.incumbents)}"
+            ledger.explain("stall", text, "")
 
     def status(self, now: float, curves: bool) -> Status:
         job, assembly = self._job, self._assembly

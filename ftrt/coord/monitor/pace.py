@@ -52,6 +52,8 @@ class Pace:
         self._step_samples = step_samples
 
     def commit(self, count: int, began: float, now: float) -> None:
+        while count > 1 and len(self.points) > 1 and self.points[-1][0] > began:
+            self.points.pop()  # made before it was known that the replicas had trained on
         if began - self.points[-1][0] > POINT_EVERY_S:  # so that lost time shows as a gap
             self._mark(began)
         self.steps += count

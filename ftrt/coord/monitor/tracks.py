@@ -99,6 +99,8 @@ class Tracks:
     def _lose(self, replica: Replica, now: float) -> None:
         track, ending = self._tracks.pop(replica), self.endings.get(replica.name)
         track.step, track.job = _facts(replica)
+        if isinstance(replica, Member) and ending is not None and ending.kind == "leave":
+            track.step = max(track.step, ending.step)  # it never asks for the step after its last
         track.replica, track.heard_at = None, replica.heard_at
         state = "down" if ending is not None and ending.kind == "death" else "left"
         self._change(track, state, max(ending.at, track.since) if ending else now)
