@@ -15,8 +15,7 @@ from benchmarks import harness
 SECTIONS = {
     "round": "The cost of a round",
     "ddp_step": "A step, against plain DDP",
-    "trainer_step": "A step of Hugging Face's Trainer",
-    "lightning_accelerate": "Lightning and Accelerate",
+    "trainers": "A step of the Trainer, Lightning and Accelerate",
     "recovery": "Recovery from a kill",
     "mending": "Deaths, joins and slow replicas, with the loader",
     "warm": "Warm restarts",

@@ -1,4 +1,4 @@
-"""A step of Lightning and of Accelerate with ftrt, over their own DDP: two processes, on Gloo."""
+"""A step of each trainer with ftrt, over its own under DDP: two processes, on Gloo."""
 
 import contextlib
 import socket
@@ -12,9 +12,9 @@ from benchmarks import harness
 from benchmarks.harness import Row
 from ftrt.coord import LighthouseServer
 
-# Name, width, layers, steps in a sample, samples, target.
-CASES = [("3.2M parameters", 256, 4, 2, 24, 1.05), ("0.1M parameters", 64, 2, 10, 24, None)]
-BATCH_SIZE, BATCHES_EACH, PROCESSES = 8, 2, 2
+# Width, layers, steps in a sample, samples.
+CASES = [(256, 4, 2, 24), (64, 2, 10, 24)]
+BATCH_SIZE, BATCHES_EACH, PROCESSES, TARGET = 8, 2, 2, 1.05
 
 
 class _Turns:
@@ -32,16 +32,54 @@ class _Turns:
             self._began = time.perf_counter()
 
 
-def _lightning(ours: bool, net, dataset, loss_fn, turns: _Turns) -> None:
+def _transformers(ours: bool, width: int, layers: int, dataset, turns: _Turns) -> None:
+    import torch
+    import transformers
+
+    import ftrt.integrations.transformers
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            turns.stepped()
+
+    def collate(samples):
+        return dict.fromkeys(("input_ids", "labels"), torch.stack([x for x, _ in samples]))
+
+    config = transformers.LlamaConfig(
+        vocab_size=dataset.vocabulary_size,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+    )
+    args = transformers.TrainingArguments(
+        "out",
+        per_device_train_batch_size=BATCH_SIZE,
+        # A step of the stock Trainer has these batches in each rank; ours, in the whole job.
+        gradient_accumulation_steps=BATCHES_EACH * (PROCESSES if ours else 1),
+        ddp_find_unused_parameters=False,  # the stock Trainer's faster setting
+        logging_steps=10,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    kind = (ftrt.integrations.transformers if ours else transformers).Trainer
+    trainer = kind(transformers.LlamaForCausalLM(config), args, collate, dataset, callbacks=[Clock])
+    assert args.world_size == (1 if ours else PROCESSES)
+    trainer.train()
+
+
+def _lightning(ours: bool, width: int, layers: int, dataset, turns: _Turns) -> None:
     import lightning as L
     import torch
 
     from ftrt.integrations.lightning import Strategy
+    from ftrt.launch.demo_model import CharTransformer, loss_fn
 
     class Module(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = net
+            self.net = CharTransformer(dataset.vocabulary_size, width, layers)
 
         def training_step(self, batch):
             loss = loss_fn(self.net(batch[0]), batch[1])
@@ -67,13 +105,15 @@ def _lightning(ours: bool, net, dataset, loss_fn, turns: _Turns) -> None:
     trainer.fit(Module(), torch.utils.data.DataLoader(dataset, BATCH_SIZE, shuffle=True))
 
 
-def _accelerate(ours: bool, net, dataset, loss_fn, turns: _Turns) -> None:
+def _accelerate(ours: bool, width: int, layers: int, dataset, turns: _Turns) -> None:
     """Both loops learn the step's mean loss."""
     import torch
     from accelerate import Accelerator
 
     import ftrt
+    from ftrt.launch.demo_model import CharTransformer, loss_fn
 
+    net = CharTransformer(dataset.vocabulary_size, width, layers)
     adam = torch.optim.AdamW(net.parameters(), 1e-3)
     if not ours:
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=BATCHES_EACH)
@@ -108,19 +148,17 @@ def _accelerate(ours: bool, net, dataset, loss_fn, turns: _Turns) -> None:
             optimizer.step()
 
 
-TRAINERS = {"Lightning": _lightning, "Accelerate": _accelerate}
+TRAINERS = {"The Trainer": _transformers, "Lightning": _lightning, "Accelerate": _accelerate}
 
 
 def _worker(trainer: str, ours: bool, width: int, layers: int, steps: int) -> None:
-    from ftrt.launch.demo_model import CharDataset, CharTransformer, load_text, loss_fn
+    from ftrt.launch.demo_model import CharDataset, load_text
 
-    dataset = CharDataset(load_text())
-    net = CharTransformer(dataset.vocabulary_size, width, layers)
-    TRAINERS[trainer](ours, net, dataset, loss_fn, _Turns(steps))
+    TRAINERS[trainer](ours, width, layers, CharDataset(load_text()), _Turns(steps))
 
 
 def _start(stack: contextlib.ExitStack, trainer: str, ours: bool, sizes: list[int]):
-    shared = harness.environment("ftrt") | {"GLOO_SOCKET_IFNAME": "lo"}
+    shared = harness.environment("ftrt") | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     if ours:
         stack.callback((server := LighthouseServer("127.0.0.1:0", PROCESSES)).shutdown)
         shared["FTRT_LIGHTHOUSE"] = server.address()
@@ -159,19 +197,19 @@ def _start(stack: contextlib.ExitStack, trainer: str, ours: bool, sizes: list[in
 def run(quick: bool = False) -> list[Row]:
     rows = []
     for trainer in TRAINERS:
-        for name, *sizes, samples, target in CASES:
+        for *sizes, samples in CASES:
             with contextlib.ExitStack() as stack:
                 jobs = {ours: _start(stack, trainer, ours, sizes) for ours in (False, True)}
                 harness.paired(jobs, 2)
                 stock, ours = harness.paired(jobs, samples // 6 if quick else samples).values()
             rows.append(
                 Row(
-                    f"A step of {trainer} over its own under DDP, {name}",
+                    f"{trainer}: a step of a transformer of width {sizes[0]} and {sizes[1]} layers",
                     f"{ours * 1e3:.1f} ms",
-                    f"DDP {stock * 1e3:.1f} ms",
+                    f"its own under DDP {stock * 1e3:.1f} ms",
                     f"{ours / stock:.2f}",
-                    f"≤ {target}" if target else "",
-                    ours / stock <= target if target else None,
+                    f"≤ {TARGET}",
+                    ours / stock <= TARGET,
                 )
             )
     return rows
