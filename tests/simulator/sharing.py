@@ -57,12 +57,16 @@ class Process(loops.Process):
         rank.ask(False, False, self._fingerprint(), self._claim(tuple(self._held)))
         if self.index == 0:
             self.replica.asked_with[rank.turn] = self.weights
+        yield from self._join_for_share()
+        self._offer = None
+        return Event.BEGUN
+
+    def _join_for_share(self):
+        """The loader raises a round's timeout, so no rank goes on into a forward pass alone."""
         withdrawn = self._withdrawals
         yield from self._join()
-        self._offer = None
         if self._withdrawals > withdrawn and self.world.shape.sharded:
-            raise Exit("a timeout in the middle of a share")
-        return Event.BEGUN
+            raise Exit("a timeout in a share's round")
 
     def _decide(self, stepped, all_skip):
         yield from super()._decide(stepped, all_skip)
@@ -73,7 +77,7 @@ class Process(loops.Process):
     def _call_batches(self):
         rank, world = self.rank, self.world
         self._forward_on = self.weights
-        yield from self._join()
+        yield from self._join_for_share()
         self._held, self._flaw, self._suspect = [], None, False
         self._reported = self._overflowed = False
         yield from self._feed(Event.FORWARD)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
 import ftrt
+from ftrt.coord import LighthouseServer
 from tests.support.waiting import wait_until
 from tests.train.together import assert_equal, mlp, seeded, sgd, together
 
@@ -362,3 +363,18 @@ def test_a_batch_knows_its_place_in_the_step_whichever_replica_has_it():
         return seen
 
     assert together(2, replica) == [[0, 2] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize("allow_heal", [True, False])
+def test_a_round_that_times_out_gives_no_share(allow_heal):
+    """Or this rank would enter a sharded forward pass without the others."""
+    server, module = LighthouseServer("127.0.0.1:0", min_replicas=2), seeded(mlp)
+    options = {"lighthouse_addr": server.address(), "quorum_timeout": 0.2}
+    try:
+        with pytest.raises(TimeoutError), ftrt.Manager(state={"m": module}, **options) as manager:
+            ftrt.DistributedDataParallel(manager, module)
+            shares = iter(ftrt.ElasticLoader(manager, DATA, 2, 3))
+            manager.start_quorum(allow_heal=allow_heal)
+            next(shares)
+    finally:
+        server.shutdown()
