@@ -40,6 +40,7 @@ from ftrt.coord.messages import (
 )
 from ftrt.coord.net import probe
 from ftrt.coord.net.dealer import Dealer, await_greeting, wait_readable
+from ftrt.coord.net.pulse import Pulse
 from ftrt.coord.net.router import Router
 
 logger = logging.getLogger("ftrt")
@@ -244,6 +245,7 @@ class LeaderLink(Link):
         )
         super().__init__(rank, dealer, heartbeat_interval_s)
         self._replica = Replica(profile, rank.join.world_size, dealer.address)
+        self._pulse = Pulse()
         self._router: Router | None = None
         self._peers: dict[int, Peer] = {}
         self._ranks: dict[Peer, int] = {}
@@ -344,7 +346,12 @@ class LeaderLink(Link):
 
     def _tick(self, now: float) -> None:
         self._route(self._replica.from_rank(0, Heartbeat(0, self.progress, *self.waits)))
-        self._route(self._replica.tick(now))
+        roster, timeout_s = self.rank.roster, self._dealer.heartbeat_timeout_s
+        for outgoing in self._replica.tick(now):
+            if not isinstance(beat := outgoing[1], Heartbeat) or self._pulse.is_due(
+                beat, len(roster.keys) if roster else 0, timeout_s, now
+            ):
+                self._route([outgoing])
 
     def _pump(self) -> None:
         while self.rank.outbox:
