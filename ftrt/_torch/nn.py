@@ -1,6 +1,7 @@
 """What PyTorch's own DistributedDataParallel uses of modules and their inputs."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -30,13 +31,10 @@ class ModuleWalk:
         return [[*module._modules.items()] for _, module in self._modules]
 
 
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own table, so that a write to it takes effect."""
-    return module._buffers
+# Every forward pass calls these for every module. Each gives the module's own table, so that a
+# write to it takes effect.
+own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 
 
 def ignored_by_ddp(module: nn.Module) -> frozenset[str]:

@@ -25,6 +25,7 @@ class Pitfalls(Participant):
         self._checked: dict[int, object] = {}
         """For each optimizer, the quorum and the groups for which its gradients were looked at."""
         self._rates_at_drop: list[tuple[Optimizer, list[float]]] = []
+        self._optimizers: set[int] = set()
         self._commits: list[tuple[Attempt, set[int]]] = []
         """The last few, each with the optimizers that stepped."""
         runtime.add(self)
@@ -38,13 +39,15 @@ class Pitfalls(Participant):
         if committed:
             self._rates_at_drop.clear()
             self._look_for_local_gradients(optim, attempt)
-            self._look_for_turns(optim, attempt)
+            self._optimizers.add(id(optim))
+            if len(self._optimizers) > 1:
+                self._look_for_turns(optim, attempt)
         else:
             self._rates_at_drop.append((optim, _rates(optim)))
 
     def at_boundary(self) -> None:
         dropped, self._rates_at_drop = self._rates_at_drop, []
-        if any(_rates(optim) != rates for optim, rates in dropped):
+        if dropped and any(_rates(optim) != rates for optim, rates in dropped):
             self._runtime.warn_once(
                 "the learning rate changed after a step that was dropped, so the schedule may run "
                 "ahead of the steps: give the scheduler to ftrt.Optimizer, or step it only if "

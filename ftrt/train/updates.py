@@ -25,14 +25,15 @@ class Updates(Participant):
     def request(self, start_quorum: Callable[[], None]) -> None:
         runtime = self._runtime
         runtime.send(Event.ZERO)
-        if self._another_has_yet_to_step():
+        if self._others and self._another_has_yet_to_step():
             runtime.send(Event.EARLY_REQUEST)
             return
         # With no wrapper to say so, throwing new gradients away is how a skipped step shows.
-        bare, attempt = runtime.gradients is None, runtime.open_attempt
+        bare = runtime.gradients is None
+        attempt = runtime.open_attempt if bare else None
         skips = bare and self._has_unspent_gradients()
         runtime.request_as(self, skips, start_quorum)
-        if bare and attempt and attempt.committed and not skips:
+        if attempt and attempt.committed and not skips:
             runtime.warn_once(  # it looks just like a skip that the replicas agreed on
                 "a step was counted although it trained nothing, because zero_grad() came again "
                 "after an allreduce. Unless that step was skipped on purpose, call zero_grad() "

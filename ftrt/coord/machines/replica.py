@@ -414,8 +414,8 @@ class Replica:
 
     def _sum_up_reviews(self) -> None:
         """A rank that has voted instead has given its share up."""
-        reviews = [*self._reviews.values(), *(Review(self._turn, "drop") for _ in self._votes)]
         if self._reviews and self._reviewed.turn < self._turn:
+            reviews = [*self._reviews.values(), *(Review(self._turn, "drop") for _ in self._votes)]
             total = sum_up(reviews, self._fault is not None)
             if total.need == "drop" or len(reviews) == self._world_size:
                 self._reviewed = total

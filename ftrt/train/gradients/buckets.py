@@ -46,6 +46,9 @@ class Bucket:
         self.replaced.clear()
         if self._gaps:  # one overflow turns a whole FP8 block into NaN
             zero_all(self._gaps)
+        scale: Tensor | float = factor
+        if self.flat.dtype == torch.float32:  # or PyTorch would convert it for each parameter
+            scale = torch.scalar_tensor(factor, dtype=torch.float32, device="cpu")
         for parameter, view, plain in zip(self.parameters, self._views, self._plain, strict=True):
             gradient = parameter.grad
             if gradient is None:
@@ -56,7 +59,7 @@ class Bucket:
             elif not plain:
                 gradient = dtensor.local(gradient)
             if factor != 1 or gradient is not view:
-                torch.mul(gradient, factor, out=view)
+                torch.mul(gradient, scale, out=view)
             if as_views and plain:
                 if gradient.is_cpu:
                     self.replaced.append(gradient)

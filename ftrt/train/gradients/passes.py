@@ -19,6 +19,7 @@ _AFTER_BACKWARD = {
     *(Event.REQUEST, Event.REPEAT, Event.FORWARD, Event.SHARE, Event.MOVE_ON),
     *(Event.UPDATE, Event.SECOND_UPDATE, Event.VOTE, Event.INTERLUDE),
 }
+_ENDS_ATTEMPT = {Event.VOTE, Event.MOVE_ON}
 
 
 class _Watched:
@@ -222,15 +223,18 @@ class Passes(Gradients):
                     raise local[id(parameter)].never_averaged()
 
     def _local_gradients(self) -> Iterator[tuple["Reducer", Tensor]]:
-        attempt = self.runtime.open_attempt
         for reducer in self.reducers:
-            if reducer.unreduced and not (attempt and attempt.failed):  # or they are not applied
+            # Those of a failed attempt are not applied.
+            if reducer.unreduced and not (
+                (attempt := self.runtime.open_attempt) and attempt.failed
+            ):
                 yield from ((reducer, p) for p in reducer.parameters if p.grad is not None)
 
     # What the runtime calls.
 
     def check(self, event: Event) -> None:
-        if autograd.in_backward():
+        unsettled = self._reached or self.error is not None
+        if not (unsettled or event in _ENDS_ATTEMPT) or autograd.in_backward():
             return
         self._settle()
         attempt = self.runtime.open_attempt
