@@ -21,15 +21,27 @@ TARGETS = {("allreduce", 64, 2, SHAPED): 3.5, ("allreduce", 64, 2, "loopback"): 
 LOOPBACK = ["env", "GLOO_SOCKET_IFNAME=lo"]
 
 
+def _fp32_reduce_scatter(part: torch.Tensor, values: torch.Tensor, arrived: torch.Tensor) -> None:
+    """Gloo's own is an allreduce, which sends twice these bytes."""
+    rank, shares = dist.get_rank(), values.view(dist.get_world_size(), -1)
+    peers = [peer for peer in range(len(shares)) if peer != rank]
+    works = [dist.irecv(row, peer) for row, peer in zip(arrived, peers, strict=True)]
+    for work in works + [dist.isend(shares[peer], peer) for peer in peers]:
+        work.wait()
+    torch.add(shares[rank], arrived[0], out=part)
+    for row in arrived[1:]:
+        part += row
+
+
 def _measure(group: ProcessGroupGloo, mib: float, samples: int) -> dict[str, float]:
     original = torch.randn(int(mib * MIB) // 4)
     values, part = original.clone(), torch.zeros(len(original) // group.size())
-    op = dist.ReduceOp.SUM
+    op, arrived = dist.ReduceOp.SUM, torch.zeros(group.size() - 1, len(part))
     calls = {
         "allreduce": lambda: allreduce_quantized([values], op, group).wait(),
         "gloo allreduce": lambda: dist.all_reduce(values),
         "reduce-scatter": lambda: reduce_scatter_quantized(part, [values], op, group).wait(),
-        "gloo reduce-scatter": lambda: dist.reduce_scatter_tensor(part, values),
+        "gloo reduce-scatter": lambda: _fp32_reduce_scatter(part, values, arrived),
     }
 
     def sampler(call):

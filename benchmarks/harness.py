@@ -1,12 +1,13 @@
 """What the benchmarks share: result rows, paired sampling, the peer, and plots."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -32,11 +33,20 @@ class Row:
     met: bool | None = None
 
 
+def _orders(names: list[str]) -> Iterator[list[str]]:
+    for first in range(len(names)):
+        yield (order := names[first:] + names[:first])
+        yield order[::-1]
+
+
 def paired(samplers: dict[str, Callable[[], float]], samples: int) -> dict[str, float]:
-    """The median of each sampler. They take turns, and each pass reverses the order."""
+    """The median of each sampler. They take turns, in every order alike.
+
+    One that follows itself finds its caches warm, so none may have the middle place for good.
+    """
     taken = {name: [] for name in samplers}
-    for index in range(samples):
-        for name in list(samplers)[:: -1 if index % 2 else 1]:
+    for order in itertools.islice(itertools.cycle(_orders(list(samplers))), samples):
+        for name in order:
             taken[name].append(samplers[name]())
     return {name: statistics.median(values) for name, values in taken.items()}
 

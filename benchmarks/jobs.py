@@ -19,6 +19,8 @@ class Job(contextlib.ExitStack):
         self._library = library
         self.commits: dict[int, list[tuple[float, int, int]]] = {}
         """For each replica: the time, step and number of participants of each commit."""
+        self.batches: dict[int, int] = {}
+        """For each step: how many replicas gave it a batch, when it was last committed."""
         self.address = self._start("lighthouse", str(min_replicas)).stdout.readline().strip()
 
     def _start(self, *args: str) -> subprocess.Popen:
@@ -44,6 +46,7 @@ class Job(contextlib.ExitStack):
             for line in process.stdout:
                 at, step, participants = line.split()
                 commits.append((float(at), int(step), int(participants)))
+                self.batches[int(step)] = int(participants)
 
         threading.Thread(target=read, daemon=True).start()
         return process

@@ -27,8 +27,11 @@ def pause_seconds(library: str) -> float:
         return max(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-def steps_per_second(library: str, kills: int) -> float:
-    """With steps of 100 ms. The replicas take turns to be killed, and restart at once."""
+def batches_per_second(library: str, kills: int) -> float:
+    """With steps of 100 ms and no loader, so a step is smaller while a replica is away.
+
+    The replicas take turns to be killed, and each is started again at once, cold.
+    """
     with Job(library) as job:
         replicas = started(job, 0.1)
 
@@ -43,7 +46,8 @@ def steps_per_second(library: str, kills: int) -> float:
                 replicas[count % 3] = job.train(count % 3, 0.1)
             time.sleep(began + (count + 1) * KILL_EVERY_S - time.monotonic())
             highest = max(highest, reached()) if any(job.commits.values()) else highest
-        return (highest - first) / (time.monotonic() - began)
+        batches = sum(job.batches[step] for step in range(first + 1, highest + 1))
+        return batches / (time.monotonic() - began)
 
 
 def run(quick: bool = False) -> list[Row]:
@@ -52,7 +56,7 @@ def run(quick: bool = False) -> list[Row]:
     ours, theirs = harness.paired(pauses, 1 if quick else 3).values()
     kills = 2 if quick else 5
     kept, peer_kept = (
-        steps_per_second(name, kills) / steps_per_second(name, 0) for name in libraries
+        batches_per_second(name, kills) / batches_per_second(name, 0) for name in libraries
     )
     return [
         Row(
@@ -64,7 +68,7 @@ def run(quick: bool = False) -> list[Row]:
             ours <= theirs / 25,
         ),
         Row(
-            "Steps committed over a failure-free run's (100 ms steps, a kill every 6 s)",
+            "Samples trained over a failure-free run's (no loader, cold, a kill every 6 s)",
             f"{kept:.0%}",
             f"torchft {peer_kept:.0%}",
             target="≥ 90%",

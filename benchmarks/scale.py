@@ -1,7 +1,7 @@
-"""The lighthouse's CPU for one round of many replicas, beside torchft's.
+"""The lighthouse's CPU with many replicas: that of its whole process.
 
-Each replica is a `LighthouseClient` with a connection and a thread of its own, and its step
-advances every round. The CPU is the lighthouse's whole process, heartbeats included.
+The first row has the messages that training sends, heartbeats included. In the others each replica
+is a `LighthouseClient`, which both libraries have and training does not use.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from datetime import timedelta
 
 import psutil
 
-from benchmarks import harness
+from benchmarks import crowd, harness
 from benchmarks.harness import Row
 
 PATIENCE = timedelta(minutes=5)
@@ -33,11 +33,12 @@ def _coordination(library: str):
     return importlib.import_module("ftrt.coord" if library == "ftrt" else "torchft.coordination")
 
 
-def _lighthouse(library: str, replicas: int) -> None:
-    # No id heartbeats, and one process needs seconds to get through thousands of clients.
+def _lighthouse(library: str, replicas: int, defaults: bool = False) -> None:
+    # Clients send no heartbeats, and one process needs seconds to get through thousands of them.
     patience_ms = int(PATIENCE.total_seconds() * 1000)
+    timeouts = {"join_timeout_ms": patience_ms, "heartbeat_timeout_ms": patience_ms}
     server = _coordination(library).LighthouseServer(
-        "127.0.0.1:0", replicas, join_timeout_ms=patience_ms, heartbeat_timeout_ms=patience_ms
+        "127.0.0.1:0", replicas, **{} if defaults else timeouts
     )
     address, url = f"http://127.0.0.1:{server.address().rpartition(':')[2]}", None
     if library == "ftrt":
@@ -90,6 +91,13 @@ def _clients(library: str, replicas: int, rounds: int, address: str, pid: int) -
     os._exit(0)
 
 
+def _managers(library: str, replicas: int, steps: int, address: str, pid: int) -> None:
+    _coordination(library)
+    times = psutil.Process(pid).cpu_times
+    print([crowd.cpu_a_second(address, replicas, steps, lambda: sum(times()[:2]))], flush=True)
+    os._exit(0)
+
+
 @contextlib.contextmanager
 def _worker(library: str, function, *args):
     call = f"from benchmarks import scale; scale.{function.__name__}{(library, *args)!r}"
@@ -138,19 +146,28 @@ def measure(library: str, replicas: int, rounds: int, viewers: int = 0) -> list[
                     thread.join()
 
 
+def training_row(steps: int) -> Row:
+    with _worker("ftrt", _lighthouse, 1000, True) as lighthouse:
+        address, _ = _answer(lighthouse)
+        with _worker("ftrt", _managers, 1000, steps, address, lighthouse.pid) as managers:
+            (cpu,) = _answer(managers)
+    measure = "Lighthouse CPU for each second of 1,000 replicas that train at a step a second"
+    return Row(measure, _ms(cpu), "one core", f"{cpu:.3f}", "at most 80 ms", cpu <= 0.08)
+
+
 def _ms(seconds: float) -> str:
     return f"{seconds * 1000:,.1f} ms"
 
 
 def run(quick: bool = False) -> list[Row]:
-    rows, ours = [], {}
+    rows, ours = [training_row(5 if quick else 20)], {}
     effort = 10_000 if quick else 25_000
     for replicas, factor, their_rounds in [(256, 4, 10), (1000, 15, 3)][: 1 if quick else 2]:
         ours[replicas] = measure("ftrt", replicas, effort // replicas)
         cpu, theirs = ours[replicas][0], measure("torchft", replicas, their_rounds)[0]
         rows.append(
             Row(
-                f"Lighthouse CPU for a round of {replicas:,} replicas",
+                f"Lighthouse CPU for a round of {replicas:,} `LighthouseClient`s",
                 _ms(cpu),
                 f"torchft {_ms(theirs)}",
                 f"1/{theirs / cpu:.0f}",
@@ -163,13 +180,13 @@ def run(quick: bool = False) -> list[Row]:
     alone, watched = ours[1000][1], measure("ftrt", 1000, effort // 1000, VIEWERS)[1]
     rows.append(
         Row(
-            f"Time for a round of 1,000 replicas with {VIEWERS} dashboards open",
+            f"Time for a round of 1,000 clients with {VIEWERS} dashboards open",
             _ms(watched),
             f"none open {_ms(alone)}",
             f"{watched / alone:.2f}",
         )
     )
-    name = "Lighthouse CPU for a round of 4,096 replicas"
+    name = "Lighthouse CPU for a round of 4,096 clients"
     if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096 * DESCRIPTORS_PER_CLIENT + 100:
         return [*rows, Row(name, "not run: `ulimit -Hn` is too low")]
     largest = measure("ftrt", 4096, 25)
