@@ -1,4 +1,4 @@
-"""Many replicas in one process, on the link and the messages that a `Manager` has."""
+"""Many replicas in one thread, on the link and the messages that a `Manager` has."""
 
 import time
 from collections.abc import Callable
@@ -9,41 +9,56 @@ from ftrt.coord.net.link import LeaderLink
 
 HEARTBEAT_INTERVAL_S = 0.1
 """The `Manager`'s default."""
-PATIENCE_S = 120.0
+PATIENCE_S = 20.0
 
 
-def _replica(index: int, address: str) -> LeaderLink:
-    key = f"{index:024x}"
-    profile = Profile(key, f"replica_{index}", "crowd", "", f"host-{index}.example:29500")
-    rank = Rank(Join(0, 1, key, key), init_sync=False)
-    link = LeaderLink(rank, profile, address, HEARTBEAT_INTERVAL_S, PATIENCE_S)
-    link.start(lambda: None)
-    return link
+class _Replica(LeaderLink):
+    def __init__(self, index: int, address: str) -> None:
+        key = f"{index:024x}"
+        profile = Profile(key, f"replica_{index}", "crowd", "", f"host-{index}.example:29500")
+        rank = Rank(Join(0, 1, key, key), init_sync=False)
+        super().__init__(rank, profile, address, HEARTBEAT_INTERVAL_S, PATIENCE_S)
+
+    def tick(self) -> None:
+        """What its own thread would do. A thousand of those would only fight over the GIL."""
+        with self:
+            self._poll(now := time.monotonic())
+            self._tick(now)
+            self._pump()
 
 
-def _step(links: list[LeaderLink]) -> None:
-    for link in links:
-        with link as rank:
+def _tick(replicas: list[_Replica]) -> None:
+    until = time.monotonic() + HEARTBEAT_INTERVAL_S
+    for replica in replicas:
+        replica.tick()
+    time.sleep(max(until - time.monotonic(), 0))
+
+
+def _step(replicas: list[_Replica], not_before: float = 0.0) -> None:
+    """It ends no earlier than that."""
+    deadline = time.monotonic() + PATIENCE_S
+    for replica in replicas:
+        with replica as rank:
             rank.ask(can_move=True)
-    for link in links:
-        link.wait(lambda link=link: link.rank.answer, PATIENCE_S)
-        with link as rank:
+    while time.monotonic() < not_before or not all(r.rank.answer for r in replicas):
+        assert time.monotonic() < deadline, "the round had no answer"
+        _tick(replicas)
+    for replica in replicas:
+        with replica as rank:
             assert isinstance(rank.answer, Train), rank.answer
-            assert len(rank.roster.keys) == len(links)
+            assert len(rank.roster.keys) == len(replicas)
             rank.vote()
-        with link as rank:
-            assert rank.finish_step(stepped=True)
+        assert rank.finish_step(stepped=True)
 
 
-def cpu_a_second(address: str, replicas: int, steps: int, cpu_s: Callable[[], float]) -> float:
+def cpu_a_second(address: str, count: int, steps: int, cpu_s: Callable[[], float]) -> float:
     """By how much `cpu_s` rises in each second, at a step a second."""
-    links = [_replica(index, address) for index in range(replicas)]
+    replicas = [_Replica(index, address) for index in range(count)]
     for _ in range(2):
-        _step(links)
+        _step(replicas)
     began, before = time.monotonic(), cpu_s()
     for step in range(1, steps + 1):
-        _step(links)
-        time.sleep(max(began + step - time.monotonic(), 0))
+        _step(replicas, began + step)
     seconds = time.monotonic() - began
-    assert seconds < 1.1 * steps, f"one process took {seconds:.1f} s to play {steps} steps"
+    assert seconds < steps + 0.5, f"one process took {seconds:.1f} s to play {steps} steps"
     return (cpu_s() - before) / seconds

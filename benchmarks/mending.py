@@ -4,9 +4,7 @@ A step has 24 batches, and a sleep of 100 ms stands for each one's time on a dev
 """
 
 import contextlib
-import itertools
 import os
-import random
 import signal
 import statistics
 import subprocess
@@ -20,7 +18,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.harness import Row
 
-REPLICAS, BATCHES, BATCH_S, KILL_EVERY_S = 4, 24, 0.1, 6.0
+REPLICAS, BATCHES, BATCH_SIZE, BATCH_S = 4, 24, 8, 0.1
 STEP_S = BATCHES / REPLICAS * BATCH_S
 
 SCRIPT = f"""
@@ -40,8 +38,9 @@ net = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256))
 adam = torch.optim.AdamW(net.parameters())
 with ftrt.Manager(state=dict(model=net, optim=adam), checkpoint_transport=SlowLink()) as manager:
     model, optimizer = ftrt.DistributedDataParallel(manager, net), ftrt.Optimizer(manager, adam)
-    data = torch.randn({BATCHES} * 8, 256)
-    for share in ftrt.ElasticLoader(manager, data, 8, {BATCHES}, epochs=10**6, mend=bool(mend)):
+    data = torch.randn({BATCHES * BATCH_SIZE}, 256)
+    loader = ftrt.ElasticLoader(manager, data, {BATCH_SIZE}, {BATCHES}, 10**6, mend=bool(mend))
+    for share in loader:
         optimizer.zero_grad()
         for batch in share:
             time.sleep(batch_s)
@@ -135,24 +134,12 @@ def kills_and_joins(mend: bool, transfer_s: float, count: int) -> tuple[float, f
     return statistics.mean(killed), statistics.mean(joined)
 
 
-def steps_per_second(job: Job, kills: int) -> float:
-    """Every step has the same samples. Kills come at any moment of a step."""
-    first, began, rng = job.next_step(), time.monotonic(), random.Random(0)
-    for turn, replica in zip(range(kills), itertools.cycle(range(REPLICAS))):
-        time.sleep(began + turn * KILL_EVERY_S + rng.uniform(0, STEP_S) - time.monotonic() + 0.01)
-        job.kill(replica)
-    time.sleep(began + kills * KILL_EVERY_S - STEP_S / 2 - time.monotonic())
-    last = job.next_step()
-    return (last - first) / (job.commits[last] - job.commits[first])
-
-
 def run(quick: bool = False) -> list[Row]:
     steps, count = (4, 2) if quick else (12, 6)
     with started(REPLICAS - 1) as job:
         short_s = job.steady_seconds(steps)
     with started() as job:
         healthy_s = job.steady_seconds(steps)
-        rate = steps_per_second(job, 2 * count)
     with started(slowdown=2) as job:
         slow_s = job.steady_seconds(steps)
     kill_s, join_s = kills_and_joins(True, STEP_S, count)
@@ -175,14 +162,6 @@ def run(quick: bool = False) -> list[Row]:
         ),
         row("The same; it takes three steps", long_join_s, three, short_s, 2.4),
         row("A step with one of four at half speed", slow_s, "a healthy step", healthy_s, 1.25),
-        Row(
-            "Samples a second with a kill every 6 s",
-            f"{rate * BATCHES * 8:.0f}",
-            f"with none {BATCHES * 8 / healthy_s:.0f}",
-            f"{rate * healthy_s:.3f}",
-            "≥ 0.95",
-            rate * healthy_s >= 0.95,
-        ),
     ]
 
 

@@ -84,7 +84,7 @@ def overlap(quick: bool) -> Row:
         def make_stream(lane, lanes):
             while True:
                 time.sleep(read_s)
-                yield from range(BATCH_SIZE)
+                yield from range(lane, lane + BATCH_SIZE)
 
         return make_stream
 

@@ -1,5 +1,6 @@
-"""From a SIGKILL to the restarted replica's first commit, under `ftrt run --replicas 2`."""
+"""How soon a killed replica trains again under `ftrt run --warm`, and what kills then cost."""
 
+import itertools
 import os
 import signal
 import statistics
@@ -9,8 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import harness
+from benchmarks import harness, mending
 from benchmarks.harness import Row
+
+STEPS_A_KILL = 9
+"""Of the job in `mending`. With a kill they take 6 s."""
 
 SCRIPT = """
 import os, time, torch, ftrt
@@ -62,6 +66,34 @@ def restart_seconds(flags: list[str], kills: int) -> float:
     raise RuntimeError("the launcher ended early")
 
 
+def samples_row(kills: int) -> Row:
+    """Stretches with a kill and without take turns, since the machine's pace drifts."""
+    seconds = {True: 0.0, False: 0.0}
+    with mending.started() as job:
+        job.kill(0)  # only from a job's first join does the lighthouse learn what a heal takes
+        job.wait_until(lambda: len(job.pids) == mending.REPLICAS)
+        first = job.next_step()
+        for turn, kills_one in itertools.product(range(kills), seconds):
+            if kills_one:
+                time.sleep(mending.STEP_S * (turn + 0.5) / kills)
+                job.kill(turn % mending.REPLICAS)
+            last = first + STEPS_A_KILL
+            job.wait_until(lambda last=last: last in job.commits)
+            assert len(job.pids) == mending.REPLICAS, "the replica must be back in its own stretch"
+            seconds[kills_one] += job.commits[last] - job.commits[first]
+            first = last
+    samples = kills * STEPS_A_KILL * mending.BATCHES * mending.BATCH_SIZE
+    ratio = seconds[False] / seconds[True]
+    return Row(
+        f"Samples a second of four replicas, with a kill every {seconds[True] / kills:.1f} s",
+        f"{samples / seconds[True]:.0f}",
+        f"with none {samples / seconds[False]:.0f}",
+        f"{ratio:.3f}",
+        "≥ 0.95",
+        ratio >= 0.95,
+    )
+
+
 def run(quick: bool = False) -> list[Row]:
     kills = 2 if quick else 7
     warm, cold = restart_seconds(["--warm"], kills), restart_seconds([], kills)
@@ -73,7 +105,8 @@ def run(quick: bool = False) -> list[Row]:
             f"{warm / cold:.3f}",
             "≤ 0.1",
             warm <= 0.1 * cold,
-        )
+        ),
+        samples_row(2 if quick else 8),
     ]
 
 

@@ -1,6 +1,6 @@
 """Fine-tunes a language model with LoRA and Hugging Face's Trainer, on a text's paragraphs.
 
-    pip install 'ftrt[transformers]' peft
+    pip install '.[transformers]' peft
     ftrt run --replicas 3 examples/finetune_trainer.py --text book.txt --out tuned
 
 Only the import of `Trainer` differs from a script for the stock one. Kill any replica while it

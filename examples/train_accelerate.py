@@ -1,6 +1,6 @@
 """An Accelerate loop, made fault tolerant. docs/accelerate.md says what changed, and why.
 
-    pip install 'ftrt[accelerate]'
+    pip install '.[accelerate]'
     ftrt run --replicas 3 examples/train_accelerate.py --out run1
 
 Kill any replica while it runs: the losses and the weights are those of one plain process.

@@ -1,6 +1,6 @@
 """A Lightning script, made fault tolerant by its `strategy=`.
 
-    pip install 'ftrt[lightning]'
+    pip install '.[lightning]'
     ftrt run --replicas 3 examples/train_lightning.py --out run1
 
 Kill any replica while it runs: the weights, the log and the checkpoints come out the same. Repeat

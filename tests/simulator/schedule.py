@@ -53,6 +53,7 @@ def run_batch(seeds):
     began = time.process_time()
     gc.set_threshold(50_000)  # a world is one big cycle, which lives until its schedule ends
     for seed in seeds:
+        gc.collect(0)  # the last one, while it is still in the cache
         try:
             counts = run_schedule(seed)
         except Exception as error:
