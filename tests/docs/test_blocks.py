@@ -127,6 +127,7 @@ def readme(page, shell):
     ((*install, folder),) = commands(page.block("pip install"))
     assert install == ["pip", "install"]
     assert tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+    assert page.block("-from") == Page("trainers.md").block("-from")  # which that scene runs
     shell.write(page.block("import ftrt"))
     assert shell.run(page.block("ftrt run")).count("128 steps, weights add up to 16.00") == 3
 
