@@ -15,7 +15,17 @@ from ftrt.launch.slurm.request import Request
 from ftrt.launch.supervisor import Attempt
 
 _PASSED_ON = re.compile(r"(FTRT|TORCHFT|NCCL|GLOO)_\w*", re.ASCII)
-_FREE_PORT = "import socket; s = socket.socket(); s.bind(('', 0)); print(s.getsockname()[1])"
+# Below the ports that the kernel hands out, since rank 0 binds it only seconds later.
+_FREE_PORT = """
+import random, socket
+for port in random.sample(range(20000, 29000), 1000):
+    try:
+        socket.socket().bind(("", port))
+        break
+    except OSError:
+        pass
+print(port)
+"""
 _AS_RANK = 'export RANK="$SLURM_PROCID" LOCAL_RANK="$SLURM_LOCALID" GROUP_RANK="$SLURM_NODEID"'
 # With --export=NONE, Slurm runs the user's profile again, which may set these.
 _UNSET = (

@@ -93,7 +93,7 @@ def test_more_replicas_than_batches_get_a_warning_and_the_same_result(run):
 
 def test_nan_from_a_sick_replica_reaches_neither_the_weights_nor_the_log(run):
     ranks = run.job(max_epochs=3, spoilt=[(1, 5, "1")])
-    assert 5 not in dict(ranks[1]["steps"]), "it must have been left out of that step"
+    assert dict(ranks[1]["steps"])[5] == 2, "only the two others count in that step"
     assert_same_run(run, ranks, run.stock(max_epochs=3))
 
 

@@ -74,6 +74,7 @@ def test_ranks_on_two_nodes_get_their_variables_and_arguments(slurm, cluster, sc
     assert [r["LOCAL_RANK"] + r["GROUP_RANK"] for r in ranks] == ["00", "10", "01", "11"]
     shared = env | {"argv": arguments, "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}
     shared["MASTER_PORT"] = ranks[0]["MASTER_PORT"]
+    assert int(shared["MASTER_PORT"]) < 32768, "the kernel could give it to another socket"
     assert all({name: rank[name] for name in shared} == shared for rank in ranks)
     (log,) = workspace.glob("ftrt-slurm/*/*.log")
     assert not (log.parent / "secret").exists()

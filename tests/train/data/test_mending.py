@@ -16,7 +16,8 @@ def assert_mended(results, step=1, **options):
 @pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, False), (2, True)])
 def test_a_death_costs_no_step_and_no_batch_runs_twice(plotted, ranks, fsdp):
     job = plotted(ranks)
-    _, *survivors = job.start(*(Script(plot, fsdp=fsdp) for plot in ({(1, 1): "die"}, {}, {})))
+    options = {"fsdp": fsdp, "batch_s": 0.04}  # a mend deals by pace, which must not be noise
+    _, *survivors = job.start(*(Script(plot, **options) for plot in ({(1, 1): "die"}, {}, {})))
     results = outcomes(*survivors)
     assert_mended(results)
     assert [len(batches) for batches in batches_at(1, results)] == [6, 6]

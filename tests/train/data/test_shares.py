@@ -40,7 +40,7 @@ def test_each_step_trains_its_part_of_the_order_whoever_is_there(plan, epoch, ra
     steps = [batches[at : at + size] for at in range(0, len(batches), size)]
     assert plan.steps_per_epoch == len(steps)
 
-    source = IndexedSource(None, plan, epoch + 1, Seeds(plan.seed))
+    source = IndexedSource(None, plan, epoch + 1, Seeds(plan.seed), dataset_changes=False)
     for source.position, wanted in enumerate(steps, epoch * len(steps)):
         step = source.step()
         contributors, weights, lengths = random.randint(1, 12), collections.Counter(), []
