@@ -55,6 +55,8 @@ class Member:
     """The saved step for which it was last told to look at its checkpoints again."""
     in_quorums_since: int = 0
     """The number of the first of the unbroken series of quorums that it has been in."""
+    outvoted: tuple[int, int | None] | None = None
+    """The step and the fingerprint with which it last lost an audit."""
     odd_at_heals: int | None = None
     """How many heals it had had when it failed an audit. None once it passes one."""
     reports: int = 0

@@ -64,10 +64,12 @@ def odd_ones(holders: Sequence[Member], clean_step: int) -> list[Member]:
     if len(camps) <= 1:
         return []
 
-    def standing(camp: list[Member]) -> tuple[int, int, int, tuple[str, str]]:
+    def standing(camp: list[Member]) -> tuple[bool, int, int, int, tuple[str, str]]:
+        # A verdict stands, even if those who gave it die before the losers are healed.
+        has_lost = any(m.outvoted == (_version(m).step, m.ask.fingerprint) for m in camp)
         healed = [member.ask.healed_step for member in camp]
         votes = sum(step == 0 or step < clean_step for step in healed)
-        return -votes, min(healed), -len(camp), min(member.order for member in camp)
+        return has_lost, -votes, min(healed), -len(camp), min(member.order for member in camp)
 
     right = min(camps.values(), key=standing)
     return [member for camp in camps.values() if camp is not right for member in camp]

@@ -179,6 +179,7 @@ class Rounds:
             if member.ask.healed_step < step:
                 member.odd_at_heals = None
         for member in odd:
+            member.outvoted = step, member.ask.fingerprint
             found = f"at step {step} the parameters of {member.name} differ from {listed(right)}"
             if self._shares.tore(member):
                 advice = "the script writes to them before the update, so joins no longer overlap"

@@ -220,6 +220,17 @@ def test_a_replica_that_fails_the_audit_straight_after_its_heal_is_stopped():
     assert scene.last("a").roster.keys == ("a", "b")
 
 
+def test_the_loser_of_an_audit_does_not_win_once_the_winner_has_died():
+    scene = Scene("abc")
+    scene.ask("a", at(50), fingerprint=1, exported=True)
+    scene.ask("b", at(50), fingerprint=1, heals=1, healed_step=49, exported=True)
+    scene.ask("c", at(50), fingerprint=2)
+    assert scene.last("c").roster.keys == ("a", "c")
+    scene.close("a")
+    scene.ask("c", at(50), fingerprint=2, exported=True, intact=False)
+    assert scene.last("c").roster.keys == ("b", "c") and isinstance(scene.last("c"), m.Receive)
+
+
 def test_clean_leavers_are_held_until_the_others_have_finished_the_step():
     scene = Scene("abc")
     scene.ask("a b c", at(1))
