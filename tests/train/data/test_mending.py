@@ -5,6 +5,8 @@ import pytest
 from tests.train.data.plotted import BATCHES, Script, assert_plain, batches_at, dropped, outcomes
 
 EVERY_BATCH = list(range(BATCHES))
+EVEN_S = 0.04
+"""A mend deals by each replica's pace, which is mere noise if a batch takes no time."""
 
 
 def assert_mended(results, step=1, **options):
@@ -16,7 +18,7 @@ def assert_mended(results, step=1, **options):
 @pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), (2, False), (2, True)])
 def test_a_death_costs_no_step_and_no_batch_runs_twice(plotted, ranks, fsdp):
     job = plotted(ranks)
-    options = {"fsdp": fsdp, "batch_s": 0.04}  # a mend deals by pace, which must not be noise
+    options = {"fsdp": fsdp, "batch_s": EVEN_S}
     _, *survivors = job.start(*(Script(plot, **options) for plot in ({(1, 1): "die"}, {}, {})))
     results = outcomes(*survivors)
     assert_mended(results)
@@ -26,7 +28,7 @@ def test_a_death_costs_no_step_and_no_batch_runs_twice(plotted, ranks, fsdp):
 
 def test_a_death_during_a_mend(plotted):
     plots = {(1, 0): "die"}, {}, {(1, 3): "die"}, {}
-    replicas = plotted().start(*map(Script, plots))
+    replicas = plotted().start(*(Script(plot, batch_s=EVEN_S) for plot in plots))
     assert_mended(outcomes(replicas[1], replicas[3]))
 
 
