@@ -432,10 +432,14 @@ class Review(Message, frozen=True):
 
 class CanLeave(Message, frozen=True):
     point: Count
+    withdrawn: Count = 0
+    """The last turn whose answer the rank has stopped waiting for since its first offer."""
 
 
 class LeaveAt(Message, frozen=True):
     point: Count
+    withdrawn: Count = 0
+    """It allows for the turns that were withdrawn up to this one."""
 
 
 class Farewell(Message, frozen=True):

@@ -18,6 +18,7 @@ class RankDrain:
         """A script's handler has set a flag, say. The script gets a whole step to act on it."""
         self._offer: int | None = None
         self._agreed: int | None = None
+        self._withdrawn = 0
         self.leave: Leave | None = None
         self.saves: bool | None = None
         """Whether this replica must write a checkpoint. None until its leave is answered."""
@@ -34,8 +35,15 @@ class RankDrain:
             self._offer = point
             self._send(CanLeave(point))
 
-    def agree(self, point: int) -> None:
-        self._agreed = point
+    def withdrew(self, turn: int) -> None:
+        """The other ranks may have got that turn's answer and begun a step, so agree anew."""
+        if self._offer is not None:
+            self._agreed, self._withdrawn = None, turn
+            self._send(CanLeave(self._offer, turn))
+
+    def agree(self, order: LeaveAt) -> None:
+        if order.withdrawn >= self._withdrawn:
+            self._agreed = order.point
 
     def must_wait(self) -> bool:
         """Whether it has made an offer, and has yet to hear where the ranks leave."""
@@ -49,7 +57,7 @@ class RankDrain:
         for cause in self.causes:
             self._send(Drain(cause))
         if self._offer is not None:
-            self._send(CanLeave(self._offer))
+            self._send(CanLeave(self._offer, self._withdrawn))
         if self.leave is not None:
             self._send(self.leave)
 
@@ -60,6 +68,7 @@ class ReplicaDrain:
         self.said: list[ToRank] = []
         """All that the ranks were told, for one that connects late or again."""
         self._offers: dict[int, int] = {}
+        self._withdrawn = 0
         self.leaves: dict[int, Leave] = {}
 
     @property
@@ -71,13 +80,14 @@ class ReplicaDrain:
             self.said.append(message)
             self._to_ranks(message)
 
-    def offered(self, rank: int, point: int, begun: int) -> None:
+    def offered(self, rank: int, offer: CanLeave, begun: int) -> None:
         """`begun`: a rank may have got its answer, and begun a step, since it made its offer."""
-        if not self.is_agreed:
-            self._offers[rank] = max(point, begun)
+        if not self.is_agreed or offer.withdrawn > self._withdrawn:
+            self._offers[rank] = max(offer.point, begun)
+            self._withdrawn = max(self._withdrawn, offer.withdrawn)
         self.say(Drain("signal"))  # one rank waits now, so no other may put its offer off
         if self.is_agreed:
-            self.say(LeaveAt(max(self._offers.values())))
+            self.say(LeaveAt(max(self._offers.values()), self._withdrawn))
 
     def merged(self) -> Leave | None:
         """One leave for all ranks, once all have left. If their versions differ it has none."""

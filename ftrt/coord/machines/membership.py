@@ -245,6 +245,8 @@ class Membership:
 
     def remove(self, member: Member, reason: str) -> None:
         job, cause = self._job, f"{member.name} is gone ({reason})"
+        if member.key not in job.members:  # removing another has finished the job
+            return
         job.record("death", cause, member.name, warning=True)
         aborts = job.in_quorum(member)
         self._forget(member, cause)
@@ -253,6 +255,8 @@ class Membership:
 
     def _forget(self, member: Member, cause: str) -> None:
         job = self._job
+        if member.key not in job.members:
+            return
         job.abort_heal(member, cause)
         del job.members[member.key]
         if member.peer is not None:

@@ -151,9 +151,11 @@ class Rank:
 
     def withdraw(self) -> None:
         """Stop waiting for the answer or the verdict."""
-        if self._request is not None:
+        if (request := self._request) is not None:
             self._request, self._exported = None, None
             self.outbox.append(Withdraw(self.turn))
+            if isinstance(request, Ask) and request.can_move:  # any other has counted its step
+                self.drain.withdrew(self.turn)
             cause = "it stopped waiting"
             self.answer = self.answer or SitOut(self.turn, cause)
             self._decided(Verdict(self.turn, Fault("others", cause)))
@@ -186,7 +188,7 @@ class Rank:
             case Deal() | Outcome():
                 self.interlude.receive(message)
             case LeaveAt():
-                self.drain.agree(message.point)
+                self.drain.agree(message)
             case Handover() if self.drain.saves is None:
                 self.drain.saves = message.save
         self._offer_to_leave()

@@ -152,7 +152,7 @@ class Replica:
             case Report() if self._connected:  # also after it has left
                 self._outbox.append((LIGHTHOUSE, message))
             case CanLeave():
-                self._drain.offered(rank, message.point, self._passes)
+                self._drain.offered(rank, message, self._passes)
         return self._flush()
 
     def rank_lost(self, rank: int, silent: bool, now: float) -> Outgoing:

@@ -298,6 +298,42 @@ def test_ranks_leave_after_a_step_that_one_began_once_it_had_offered_to_leave():
     assert (1, m.LeaveAt(1)) in replica.from_rank(1, m.CanLeave(0))
 
 
+def test_a_rank_that_missed_the_answer_does_not_leave_before_the_step_that_the_others_began():
+    replica, rank = replica_of_two(), Rank(JOINS[1], init_sync=False)
+
+    def pump():
+        said, rank.outbox = rank.outbox, []
+        return [out for one in said for to, out in replica.from_rank(1, one) if to == 1]
+
+    replica.from_rank(0, m.Ask(1, FRESH, True))
+    replica.from_rank(0, m.CanLeave(0))
+    rank.ask(can_move=True)
+    rank.begin_drain("signal")
+    on_its_way = pump()
+    assert m.LeaveAt(0) in on_its_way
+    replica.from_lighthouse(m.Train(1, "L-1", 1, roster("L-1", "ab")))
+    rank.withdraw()
+    for message in on_its_way:
+        rank.receive(message)
+    assert rank.drain.must_wait()
+    for message in pump():
+        rank.receive(message)
+    assert not rank.drain.is_due(0) and rank.drain.is_due(1)
+
+
+def test_the_job_may_finish_while_its_absent_members_expire():
+    scene = Scene("ab")
+    scene.ask("a b", at(1))
+    scene.hello("c")
+    scene.say("a", m.Leave(True, "", at(2), "L-1", 1))
+    scene.now += 10  # the lighthouse was frozen, so those who hung up may return
+    scene.close("b")
+    scene.close("c")
+    scene.wait(6)
+    assert [event.replica for event in scene.events("death")] == ["b"]
+    assert scene.events("finished")
+
+
 def test_rank_0_hears_that_the_job_is_over_only_when_every_rank_can():
     replica, over = replica_of_two(joined=1), m.Finished("job")
     assert replica.from_lighthouse(over) == []
