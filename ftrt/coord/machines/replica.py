@@ -63,6 +63,11 @@ RETURN_S = 2.0
 Outgoing = list[tuple[int, FromReplica | ToRank]]
 
 
+def _waits(ask: Ask) -> bool:
+    """Whether the rank begins its next forward pass only once it has the answer."""
+    return ask.can_move or (ask.claim is not None and not ask.mends)
+
+
 class Replica:
     def __init__(self, profile: Profile, world_size: int, lighthouse_address: str = "") -> None:
         self._profile = profile
@@ -348,7 +353,7 @@ class Replica:
 
     def _gather(self) -> None:
         asks = self._asks
-        if any(ask.can_move and ask.passes < self._passes_before for ask in asks.values()):
+        if any(ask.passes < self._passes_before and _waits(ask) for ask in asks.values()):
             # That rank is in a sharded forward pass, whose collectives need the waiting ranks.
             self._void_turn("another rank of this replica has already begun a step")
         elif len(asks) > 1 and len({ask.mends for ask in asks.values()}) > 1:

@@ -321,6 +321,14 @@ def test_a_rank_that_missed_the_answer_does_not_leave_before_the_step_that_the_o
     assert not rank.drain.is_due(0) and rank.drain.is_due(1)
 
 
+def test_a_share_that_may_not_heal_does_not_wait_for_a_rank_that_is_in_its_forward_pass():
+    replica, claim = replica_of_two(), m.Claim(4, 4, 2)
+    replica.from_rank(1, m.Ask(1, at(7), False, claim=claim))
+    replica.from_rank(0, m.Withdraw(1))
+    answers = replica.from_rank(0, m.Ask(2, at(7), False, claim=claim))
+    assert [type(answer) for to, answer in answers if to == 0] == [m.SitOut]
+
+
 def test_the_job_may_finish_while_its_absent_members_expire():
     scene = Scene("ab")
     scene.ask("a b", at(1))
