@@ -16,7 +16,7 @@ LIBRARIES = ("ftrt", "torchft")
 # Name, width, layers, batch size, steps in a sample, samples, target.
 CASES = [
     ("17M parameters", 2048, 4, 64, 1, 30, 1.03),
-    ("0.26M parameters", 256, 4, 32, 10, 60, 1.2),
+    ("0.26M parameters", 256, 4, 32, 10, 60, 1.1),
 ]
 
 

@@ -17,7 +17,11 @@ from ftrt.comm.store import connect_store, serve_store
 
 MIB = 1 << 20
 SHAPED = "1 Gbit/s"
-TARGETS = {("allreduce", 64, 2, SHAPED): 3.5, ("allreduce", 64, 2, "loopback"): 1.2}
+TARGETS = {
+    ("allreduce", 0.25, 2, SHAPED): 1.0,
+    ("allreduce", 64, 2, SHAPED): 3.5,
+    ("allreduce", 64, 2, "loopback"): 1.2,
+}
 LOOPBACK = ["env", "GLOO_SOCKET_IFNAME=lo"]
 
 
@@ -69,7 +73,7 @@ def work(rank: int, size: int, address: str, sizes_mib: list[float], samples: in
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     group = ProcessGroupGloo()
     group.configure(f"{address}/fp8", str(rank), rank, size)
-    results = [_measure(group, mib, samples) for mib in sizes_mib]
+    results = [_measure(group, mib, samples * (8 if mib < 1 else 1)) for mib in sizes_mib]
     if rank == 0:
         print(json.dumps(results))
     group.shutdown()

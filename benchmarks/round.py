@@ -20,8 +20,8 @@ def run(quick: bool = False) -> list[Row]:
             f"{ours * 1e3:.2f} ms",
             f"torchft {theirs * 1e3:.2f} ms",
             f"{ours / theirs:.2f}",
-            "≤ 0.33",
-            ours <= theirs / 3,
+            "≤ 0.25",
+            ours <= theirs / 4,
         )
     ]
 

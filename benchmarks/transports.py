@@ -139,9 +139,8 @@ def run(quick: bool = False) -> list[Row]:
             samplers = {library: partial(transfer, library, case) for library in pairs}
             ours, theirs = harness.paired(samplers, samples).values()
             measure = f"{mib} MiB over loopback: {name}"
-            rows.append(
-                Row(measure, f"{ours:.2f} s", f"torchft {theirs:.2f} s", f"{ours / theirs:.2f}")
-            )
+            figures = f"{ours:.2f} s", f"torchft {theirs:.2f} s", f"{ours / theirs:.2f}"
+            rows.append(Row(measure, *figures, "≤ 1", ours <= theirs))
     return rows
 
 

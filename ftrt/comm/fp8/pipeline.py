@@ -19,6 +19,8 @@ from ftrt.kernels.format import TILE_BLOCKS, TILE_BYTES, TILE_CODES, Piece, bloc
 _CHUNKS = 5
 _MIN_MESSAGE_TILES = 128
 _MAX_CHUNK_VALUES = 1 << 25
+_BRIEF_TILES = 64
+"""Up to here, the threads that wait for a send and a receive cost more than they save."""
 _TAG = 0x7FFFFE08
 
 Run = list[Piece]
@@ -54,7 +56,9 @@ class Pipeline:
         self._others = [[p for run in runs for p in run] for runs in zip(*others, strict=True)]
         self._peers = len(others)
         self._tiles = [blocks_in(run) // TILE_BLOCKS for run in self._own]
-        self._is_gloo_pair = self._peers == 1 and _is_gloo(group)
+        self._receives_first = (
+            self._peers == 1 and sum(self._tiles) > _BRIEF_TILES and _is_gloo(group)
+        )
         self._timeout_seconds = max(getattr(opts, "timeout", timedelta()).total_seconds(), 0)
         self._in_flight: dict[int, list[Work]] = {}
         self._slots = torch.empty(0)
@@ -116,7 +120,7 @@ class Pipeline:
     def _exchange(self, chunk: int) -> None:
         outgoing, incoming = (buffer.view(-1) for buffer in self._slot(chunk))
         group, rank = self._group, self._group.rank()
-        if self._is_gloo_pair:
+        if self._receives_first:
             # Gloo's all-to-all sends first, so its "ready to receive" queues behind its payload and
             # the link runs one way at a time. With more ranks, other connections fill the gaps.
             works = [group.recv([incoming], 1 - rank, _TAG), group.send([outgoing], 1 - rank, _TAG)]
