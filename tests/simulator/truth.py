@@ -29,9 +29,10 @@ class Weights:
         return f"<{self.step}:{self.name}>"
 
     def after(self, update, origin):
-        if update not in self._next:
-            self._next[update] = Weights(update, self, self.origin or origin)
-        return self._next[update]
+        # A first step that is skipped under two lighthouses begins two histories.
+        if (key := (update, self.origin or origin)) not in self._next:
+            self._next[key] = Weights(update, self, self.origin or origin)
+        return self._next[key]
 
     def at(self, step):
         weights = self
