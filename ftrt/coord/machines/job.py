@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
+from ftrt.coord.machines import recovery
 from ftrt.coord.machines.members import Member, Peer, TrainingQuorum
 from ftrt.coord.messages import (
     Abort,
@@ -168,6 +169,18 @@ class Job:
         if len(self.history) > REMEMBERED_STEPS:
             del self.history[next(iter(self.history))]
         self.step, self.latest = max(self.step, version.step), version
+
+    def best_holders(self, members: list[Member]) -> list[Member]:
+        began_here = self.latest is not None and self.latest.origin == self.origin
+        return recovery.best_holders(members, self.origin, self.history if began_here else {})
+
+    def recall_holders(self) -> None:
+        """No incumbent is left, but those that the last quorum left out may still hold its step."""
+        step = self.latest.step if self.latest else 0
+        if step > self.saved_step:
+            members = self.members.values()
+            self.incumbents = {m for m in members if m.version and m.version.step >= step}
+            self.awaited |= self.incumbents - self.asking - self.healing
 
     def begin_attempt(self, version: Version) -> None:
         if version.step < self.step:

@@ -141,10 +141,13 @@ class Lighthouse:
         job.asking.add(member)
         job.awaited.discard(member)
         self._membership.voted(member)
-        if member.version is None:
-            job.incumbents.discard(member)
-        elif member in job.incumbents:
-            job.step = max(job.step, member.version.step)
+        if member in job.incumbents:
+            if member.version is not None:
+                job.step = max(job.step, member.version.step)
+            else:
+                job.incumbents.remove(member)
+                if not job.incumbents:
+                    job.recall_holders()
         if quorum is not None and member.key in quorum.keys:
             if ask.resigned and (ask.quorum_id, ask.attempt) == (quorum.roster.id, quorum.attempt):
                 quorum.intact = False  # the others may still be voting

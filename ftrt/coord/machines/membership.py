@@ -270,6 +270,8 @@ class Membership:
             job.deadline = None
             if job.ending:
                 self._finish()
+            else:
+                job.recall_holders()
 
     def _finish(self) -> None:
         job = self._job

@@ -7,7 +7,6 @@ lighthouse has the replicas try each other, and leaves out those that the rest c
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from ftrt.coord.machines import recovery
 from ftrt.coord.machines.job import Job
 from ftrt.coord.machines.members import Member, listed
 from ftrt.coord.messages import MAX_PROBED, Probe, Probed, Waiting
@@ -115,7 +114,7 @@ class Reach:
         """One of these must stay. A lead of one step may be a step that only some committed."""
         job = self._job
         seated = [member for member in members if member in job.incumbents] or members
-        best = [m.version.step for m in recovery.best_holders(seated, job.origin) if m.version]
+        best = [m.version.step for m in job.best_holders(seated) if m.version]
         return {m for m in seated if m.version and 0 <= best[0] - m.version.step <= 1}
 
     def _report(self, present: list[Member]) -> None:

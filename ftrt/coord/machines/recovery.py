@@ -1,7 +1,7 @@
 """The rules that say whose state is right, and who heals from whom. Pure functions."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from ftrt.coord.machines.members import Member, TrainingQuorum
 from ftrt.coord.version import Version
@@ -30,10 +30,11 @@ def overrules(real: Version | None, other: Version | None, here: int) -> bool:
     return other.origin == here and real.origin not in (0, here) and real.step > 1
 
 
-def best_holders(members: Sequence[Member], here: int) -> list[Member]:
+def best_holders(members: Sequence[Member], here: int, trained: Mapping[int, int]) -> list[Member]:
     """Who holds the winning version: highest step, most holders, later quorum, lowest name.
 
-    Newcomers that started from scratch here lose to a job that was already running.
+    Newcomers that started from scratch here lose to a job that was already running, and so do
+    their checkpoints, which are known by `trained`: the hash at each of the newcomers' steps.
     """
     holders: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
@@ -43,10 +44,14 @@ def best_holders(members: Sequence[Member], here: int) -> list[Member]:
         return next(iter(holders.values()), [])
     furthest = {v.origin: v for v in sorted(map(_version, members), key=lambda v: v.step)}
     newcomers_lose = any(overrules(v, furthest.get(here), here) for v in furthest.values())
+
+    def began_here(version: Version) -> bool:
+        return version.origin == here or trained.get(version.step) == version.history
+
     return min(
         holders.values(),
         key=lambda group: (
-            newcomers_lose and any(_version(member).origin == here for member in group),
+            newcomers_lose and any(began_here(_version(member)) for member in group),
             -_version(group[0]).step,
             -len(group),
             -max(_version(member).quorum_number for member in group),

@@ -1,5 +1,7 @@
 """The manager server as a pure state machine: it speaks for the ranks of one replica."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from ftrt.coord.machines.draining import ReplicaDrain
@@ -66,6 +68,12 @@ Outgoing = list[tuple[int, FromReplica | ToRank]]
 def _waits(ask: Ask) -> bool:
     """Whether the rank begins its next forward pass only once it has the answer."""
     return ask.can_move or (ask.claim is not None and not ask.mends)
+
+
+def _is_ahead(asks: Collection[Ask]) -> bool:
+    """Whether a rank waits to begin a step that is later than another rank's."""
+    earliest = min(ask.passes for ask in asks)
+    return any(ask.can_move and ask.passes > earliest for ask in asks)
 
 
 class Replica:
@@ -356,6 +364,8 @@ class Replica:
         if any(ask.passes < self._passes_before and _waits(ask) for ask in asks.values()):
             # That rank is in a sharded forward pass, whose collectives need the waiting ranks.
             self._void_turn("another rank of this replica has already begun a step")
+        elif len(asks) > 1 and _is_ahead(asks.values()):
+            self._void_turn("another rank of this replica has yet to finish a step")
         elif len(asks) > 1 and len({ask.mends for ask in asks.values()}) > 1:
             self._void_turn("only some ranks of this replica could mend the step")
         elif len(asks) == self._world_size and not self._lost:

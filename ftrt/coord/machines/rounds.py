@@ -73,7 +73,7 @@ class Rounds:
         ready = self._ready()
         if self._shortage(ready) or self._resume(ready):
             return
-        holders = recovery.best_holders(ready, job.origin)
+        holders = job.best_holders(ready)
         holders = self._audited([member for member in holders if not member.ask.sick] or holders)
         ready = [member for member in ready if member in job.asking]
         if len(ready) >= job.settings.min_replicas and not self._shares.turn_away_void(holders):

@@ -124,6 +124,22 @@ def test_a_late_member_is_still_needed_if_the_others_die_before_a_new_quorum_tra
     assert isinstance(scene.last("a"), m.Export)
 
 
+@pytest.mark.parametrize("loss", ["death", "invalid state"])
+def test_a_late_member_is_needed_again_if_the_quorum_without_it_is_lost_in_the_same_step(loss):
+    scene = Scene("ab")
+    scene.ask("a b", at(7))
+    scene.ask("b", at(7))
+    scene.wait(61)
+    assert scene.last("b").roster.keys == ("b",)
+    scene.close("b") if loss == "death" else scene.ask("b", None)
+    scene.hello("c")
+    scene.ask("c", at(3))
+    scene.wait(61)
+    assert not scene.all("c", m.Train)
+    scene.ask("a", at(7))
+    assert isinstance(scene.last("a"), m.Export)
+
+
 def test_a_later_quorum_with_far_less_progress_does_not_displace_an_earlier_one():
     scene = Scene()
     scene.hello("a", roster("K-3", "a"), 11, at(12, "K"), True)
@@ -159,6 +175,15 @@ def test_a_newcomer_that_reconnects_still_loses_to_the_real_history(newcomer):
     newcomer.ask("n-again", at(101))
     newcomer.ask("r", at(3, "K"), exported=True)
     assert newcomer.last("n-again").version == at(3, "K")
+
+
+def test_a_checkpoint_of_the_newcomers_loses_with_them(newcomer):
+    newcomer.hello("c")
+    newcomer.hello("r")
+    newcomer.ask("c", Version(100, at(100).history), exported=True)
+    newcomer.ask("r", at(3, "K"), exported=True)
+    newcomer.ask("n", at(101))
+    assert newcomer.last("n").version == newcomer.last("c").version == at(3, "K")
 
 
 def test_a_replica_back_with_no_progress_neither_wins_nor_uses_up_the_real_ones_claim(newcomer):
@@ -327,6 +352,13 @@ def test_a_share_that_may_not_heal_does_not_wait_for_a_rank_that_is_in_its_forwa
     replica.from_rank(0, m.Withdraw(1))
     answers = replica.from_rank(0, m.Ask(2, at(7), False, claim=claim))
     assert [type(answer) for to, answer in answers if to == 0] == [m.SitOut]
+
+
+def test_a_rank_that_is_a_step_ahead_waits_for_the_other_to_catch_up():
+    replica = replica_of_two()
+    replica.from_rank(0, m.Ask(1, at(7), False, passes=4))
+    answers = replica.from_rank(1, m.Ask(1, at(7), True, passes=5))
+    assert [(type(answer), answer.passes) for _, answer in answers] == [(m.SitOut, 5)] * 2
 
 
 def test_the_job_may_finish_while_its_absent_members_expire():

@@ -56,7 +56,7 @@ def naive_winners(held):
 @given(by_number(st.none() | versions()))
 def test_the_winning_version(held):
     members = {member(n, Ask(1, version, True)): n for n, version in held.items()}
-    winners = recovery.best_holders(list(members), HERE)
+    winners = recovery.best_holders(list(members), HERE, {})
     assert {members[winner] for winner in winners} == naive_winners(held)
 
 
