@@ -84,10 +84,11 @@ class Trial:
     def judge(self, places: list[int], findings: Findings) -> None:
         """The reduction has worked in all ranks, and no repeat is left to try."""
         runtime, attempt, history = self._runtime, self._attempt, self._history
-        if findings.conflict is not None:
+        conflict, history.conflict = history.conflict, None
+        if conflict is not None:
             if attempt.contributor is None:  # the others have not seen its data
-                runtime.give_up(findings.conflict)
-            runtime.halt(findings.conflict)
+                runtime.give_up(conflict)
+            runtime.halt(conflict)
         if (totals := self._tally.read()) is None:
             return
         overflows, history.lone_overflows = history.lone_overflows, 0

@@ -32,6 +32,8 @@ class History(Participant):
         self.stopwatch = Stopwatch()
         self.convictions = 0
         self.lone_overflows = 0
+        self.conflict: Exception | None = None
+        """That the replicas' data differs. It stands if the attempt that found it then fails."""
         self._squares: deque[float] = deque(maxlen=_NORMS_KEPT)
         self._joined_cold = False
         runtime.add(self)

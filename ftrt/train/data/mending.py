@@ -110,10 +110,11 @@ class Workload:
         gradients.finish()
         if attempt.grouped:
             self._findings = step.compare(Peers(attempt, gradients), self._places())
+            self._history.conflict = self._history.conflict or self._findings.conflict
         attempt.confirm()
         kept = self._keeps and gradients.restorable and not attempt.reports
         torn = attempt.failed or not attempt.grouped
-        totals = None if torn or self._findings.conflict else self.tally.read()
+        totals = None if torn or self._history.conflict else self.tally.read()
         if totals is not None and totals[1:3] != _coverage(step.position, range(step.batches)):
             attempt.drop("the replicas did not compute each of the step's batches once")
             torn, kept = True, False

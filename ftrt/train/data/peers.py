@@ -21,10 +21,19 @@ class Peers:
         self._attempt, self._gradients = attempt, gradients
 
     def extremes(self, number: int) -> tuple[int, int] | None:
-        """The least and the greatest that any rank of any contributor gave."""
+        """The least and the greatest that any rank of any contributor gave.
+
+        If they differ the job stops, and the first to leave would abort those that have yet to
+        learn why. So this then waits until all replicas know.
+        """
         both = torch.tensor([-number, number], device="cpu")
         both = self._across_replicas(self._inside_replica(both))
-        return None if self._attempt.failed else (-int(both[0]), int(both[1]))
+        if self._attempt.failed:
+            return None
+        least, greatest = -int(both[0]), int(both[1])
+        if least != greatest:
+            self._across_replicas(both)
+        return least, greatest
 
     def merge(self, rows: Mapping[int, bytes], count: int, width: int) -> dict[int, bytes]:
         """The rows of all contributors, of which each rank has some.

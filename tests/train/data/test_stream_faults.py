@@ -2,12 +2,15 @@
 
 import math
 import os
+import time
 
 import pytest
 import torch
 
 import ftrt
+from ftrt.train.core.attempt import Attempt
 from tests.support.processes import ChildFailed
+from tests.support.waiting import wait_until
 from tests.train.data.plotted import (
     BATCH_SIZE,
     Model,
@@ -185,6 +188,29 @@ def test_a_stream_that_begins_differently_in_two_processes_stops_with_no_fault(
         for rank in replica:
             with pytest.raises(ChildFailed, match="lane 0 begins with other samples"):
                 rank.result()
+
+
+class SlowToLook(Streamed):
+    """After each collective, it gives another replica time to leave and abort the step."""
+
+    def __call__(self, index):
+        confirm = Attempt.confirm
+
+        def late(attempt):
+            confirm(attempt)
+            until = time.monotonic() + 0.15
+            wait_until(lambda: attempt.failed or time.monotonic() > until)
+
+        Attempt.confirm = late
+        return super().__call__(index)
+
+
+@pytest.mark.parametrize("mend", [True, False])
+def test_the_first_to_stop_for_a_stream_that_differs_does_not_hide_it_from_the_other(plotted, mend):
+    options = {"make_stream": shuffled_by_process, "loader": {"mend": mend}}
+    for (rank,) in plotted().start(Streamed(**options), SlowToLook(**options)):
+        with pytest.raises(ChildFailed, match="lane 0 begins with other samples"):
+            rank.result()
 
 
 def test_a_stream_that_differs_between_replicas_stops_the_job_at_a_takeover(plotted):
