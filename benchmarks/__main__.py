@@ -1,6 +1,7 @@
 """Run the benchmarks, each in a process of its own, and write docs/benchmarks.md."""
 
 import argparse
+import ast
 import importlib.metadata
 import json
 import os
@@ -61,7 +62,8 @@ def page() -> str:
     ]
     for name, title in SECTIONS.items():
         saved = harness.RESULTS / f"{name}.json"
-        parts += [f"## {title}", f"`python -m benchmarks.{name}`"]
+        method = ast.get_docstring(ast.parse(Path(__file__).with_name(f"{name}.py").read_text()))
+        parts += [f"## {title}", f"`python -m benchmarks.{name}`", method]
         if not saved.exists():
             parts.append("Not measured.")
             continue

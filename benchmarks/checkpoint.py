@@ -1,4 +1,8 @@
-"""How long a checkpoint holds up training, beside one copy of the state."""
+"""How long a checkpoint holds up training, beside one copy of the state.
+
+ftrt keeps a buffer of the state's size, and fills its pages in the background beforehand. Most of
+`clone()`'s time goes to fresh pages, so `copy_()` is the floor.
+"""
 
 import statistics
 import tempfile

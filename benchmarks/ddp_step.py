@@ -1,4 +1,8 @@
-"""What fault tolerance adds to a step of PyTorch's DDP: two replicas on Gloo, a core each."""
+"""What fault tolerance adds to a step of PyTorch's DDP: two replicas on Gloo, a core each.
+
+Plain DDP has its faster setting, `gradient_as_bucket_view=True`. ftrt regains some of its cost by
+keeping Gloo's socket thread from spinning, which matters less where cores are free.
+"""
 
 import contextlib
 import importlib
@@ -30,7 +34,7 @@ def _stepper(name: str, index: int, address: str | None, case: tuple, stack: con
     optimizer = torch.optim.SGD(module.parameters(), lr=1e-3)
     x, manager = torch.randn(batch_size, width) + index, None
     if name == "plain":
-        model = torch.nn.parallel.DistributedDataParallel(module)
+        model = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
     else:
         library = importlib.import_module(name)
         manager, store = new_manager(library, module, address, index, 2, init_sync=False)

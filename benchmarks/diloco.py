@@ -1,4 +1,9 @@
-"""DDP, DiLoCo and Streaming DiLoCo on a 100 Mbit/s link, and DiLoCo's numbers beside torchft's."""
+"""DDP, DiLoCo and Streaming DiLoCo on a 100 Mbit/s link, and DiLoCo's numbers beside torchft's.
+
+All three are ftrt's, on two replicas of the demo's model with the same batches. DiLoCo syncs every
+50 steps. Bytes are counted on the interface. Of each sync's two waits the shorter counts, since the
+other also waits for the slower replica.
+"""
 
 import contextlib
 import importlib
@@ -167,7 +172,7 @@ def lighthouse(library: str, host: str) -> None:
 def measure(library: str, variants: list[Variant], steps: int, apart: bool = True) -> list[tuple]:
     """Both replicas' results for each variant. Unless `apart`, they share one side's loopback."""
     with contextlib.ExitStack() as stack:
-        sides = stack.enter_context(links.link(gbit_per_s=0.1))
+        sides = stack.enter_context(links.link(gbit_per_s=0.1, burst_kib=8))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context((folder / "log").open("w+"))
 
@@ -178,9 +183,6 @@ def measure(library: str, variants: list[Variant], steps: int, apart: bool = Tru
             stack.callback(child.kill)
             return child
 
-        for side in sides:  # the usual burst would let a whole FP8 fragment through unshaped
-            shape = f"qdisc change dev {links.INTERFACE} root tbf rate 100mbit burst 8kb latency 1s"
-            subprocess.run(["tc", "-n", side.namespace, *shape.split()], check=True)
         host, pipe = sides[0].address, subprocess.PIPE
         start(sides[0], "lighthouse", library, host, stdin=pipe, stdout=pipe).stdout.readline()
         job = {"library": library, "lighthouse": host, "steps": steps}

@@ -1,19 +1,22 @@
-"""FP8 allreduce and reduce-scatter beside PyTorch's own Gloo in fp32, between processes."""
+"""FP8 allreduce and reduce-scatter beside fp32 on the same Gloo group, between processes.
+
+FP8 sends 1/3.94 of the bytes, which bounds its gain on the shaped link. On loopback, and above all
+with more processes than cores, the rows compare CPU time.
+"""
 
 import contextlib
 import json
 import subprocess
 import sys
 import time
-from datetime import timedelta
 
 import torch
-import torch.distributed as dist
+from torch.distributed import ReduceOp
 
 from benchmarks import harness, links
 from benchmarks.harness import Row
 from ftrt.comm import ProcessGroupGloo, allreduce_quantized, reduce_scatter_quantized
-from ftrt.comm.store import connect_store, serve_store
+from ftrt.comm.store import serve_store
 
 MIB = 1 << 20
 SHAPED = "1 Gbit/s"
@@ -25,12 +28,12 @@ TARGETS = {
 LOOPBACK = ["env", "GLOO_SOCKET_IFNAME=lo"]
 
 
-def _fp32_reduce_scatter(part: torch.Tensor, values: torch.Tensor, arrived: torch.Tensor) -> None:
+def _fp32_reduce_scatter(group, part: torch.Tensor, values: torch.Tensor, arrived) -> None:
     """Gloo's own is an allreduce, which sends twice these bytes."""
-    rank, shares = dist.get_rank(), values.view(dist.get_world_size(), -1)
+    rank, shares = group.rank(), values.view(group.size(), -1)
     peers = [peer for peer in range(len(shares)) if peer != rank]
-    works = [dist.irecv(row, peer) for row, peer in zip(arrived, peers, strict=True)]
-    for work in works + [dist.isend(shares[peer], peer) for peer in peers]:
+    works = [group.recv([row], peer, 0) for row, peer in zip(arrived, peers, strict=True)]
+    for work in works + [group.send([shares[peer]], peer, 0) for peer in peers]:
         work.wait()
     torch.add(shares[rank], arrived[0], out=part)
     for row in arrived[1:]:
@@ -40,22 +43,22 @@ def _fp32_reduce_scatter(part: torch.Tensor, values: torch.Tensor, arrived: torc
 def _measure(group: ProcessGroupGloo, mib: float, samples: int) -> dict[str, float]:
     original = torch.randn(int(mib * MIB) // 4)
     values, part = original.clone(), torch.zeros(len(original) // group.size())
-    op, arrived = dist.ReduceOp.SUM, torch.zeros(group.size() - 1, len(part))
+    op, arrived = ReduceOp.SUM, torch.zeros(group.size() - 1, len(part))
     calls = {
         "allreduce": lambda: allreduce_quantized([values], op, group).wait(),
-        "gloo allreduce": lambda: dist.all_reduce(values),
+        "fp32 allreduce": lambda: group.allreduce([values], op).wait(),
         "reduce-scatter": lambda: reduce_scatter_quantized(part, [values], op, group).wait(),
-        "gloo reduce-scatter": lambda: _fp32_reduce_scatter(part, values, arrived),
+        "fp32 reduce-scatter": lambda: _fp32_reduce_scatter(group, part, values, arrived),
     }
 
     def sampler(call):
         def sample() -> float:
             values.copy_(original)
-            dist.barrier()
+            group.barrier().wait()
             start = time.perf_counter()
             call()
             slowest = torch.tensor(time.perf_counter() - start)
-            dist.all_reduce(slowest, dist.ReduceOp.MAX)
+            group.allreduce([slowest], ReduceOp.MAX).wait()
             return slowest.item()
 
         sample()
@@ -69,15 +72,12 @@ def work(rank: int, size: int, address: str, sizes_mib: list[float], samples: in
     if rank == 0:
         _server, address = serve_store(address)
         print(address, flush=True)
-    store = connect_store(f"{address}/plain", timedelta(seconds=60))
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     group = ProcessGroupGloo()
     group.configure(f"{address}/fp8", str(rank), rank, size)
-    results = [_measure(group, mib, samples * (8 if mib < 1 else 1)) for mib in sizes_mib]
+    results = [_measure(group, mib, samples * (24 if mib < 1 else 1)) for mib in sizes_mib]
     if rank == 0:
         print(json.dumps(results))
     group.shutdown()
-    dist.destroy_process_group()
 
 
 def _rows(wire: str, prefixes: list[list[str]], host: str, sizes_mib: list[float], samples: int):
@@ -105,12 +105,12 @@ def _rows(wire: str, prefixes: list[list[str]], host: str, sizes_mib: list[float
         results = json.loads(first.stdout.read())
     for name in ("allreduce", "reduce-scatter"):
         for mib, seconds in zip(sizes_mib, results, strict=True):
-            ours, plain = seconds[name], seconds[f"gloo {name}"]
+            ours, plain = seconds[name], seconds[f"fp32 {name}"]
             target = TARGETS.get((name, mib, size, wire))
             yield Row(
                 f"FP8 {name}, {mib:g} MiB, {size} processes, {wire}",
                 f"{ours * 1e3:.1f} ms",
-                f"fp32 Gloo {plain * 1e3:.1f} ms",
+                f"fp32 {plain * 1e3:.1f} ms",
                 f"{plain / ours:.2f}x",
                 f"at least {target}x" if target else "",
                 plain / ours >= target if target else None,
@@ -121,9 +121,10 @@ def run(quick: bool = False) -> list[Row]:
     sizes_mib = [64] if quick else [0.25, 4, 64]
     rows = []
     try:
-        with links.link(gbit_per_s=1) as (left, right):
-            prefixes = [left.prefix, right.prefix]
-            rows += _rows(SHAPED, prefixes, left.address, sizes_mib, 3 if quick else 7)
+        for mib in sizes_mib:
+            with links.link(gbit_per_s=1, burst_kib=8 if mib < 1 else 128) as (left, right):
+                prefixes = [left.prefix, right.prefix]
+                rows += _rows(SHAPED, prefixes, left.address, [mib], 3 if quick else 7)
     except links.Unavailable as reason:
         rows.append(Row(f"FP8 collectives, {SHAPED}", f"unmeasured: {reason}"))
     rows += _rows("loopback", [LOOPBACK] * 2, "127.0.0.1", sizes_mib, 9 if quick else 31)

@@ -1,4 +1,7 @@
-"""The CPU's FP8 kernels beside memcpy of the unquantized values, on one thread."""
+"""The CPU's FP8 kernels beside memcpy of the unquantized values, on one thread.
+
+Rates count those values' bytes. A kernel moves fewer bytes than memcpy, so a ratio can exceed 1.
+"""
 
 import ctypes
 import time

@@ -1,4 +1,7 @@
-"""Healing a restarted replica through real Managers: the survivors' pause, and extra memory."""
+"""Healing a restarted replica through real Managers: the survivors' pause, and extra memory.
+
+There is no loader, so the survivors wait for the whole transfer, which goes over loopback.
+"""
 
 import contextlib
 import importlib

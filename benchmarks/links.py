@@ -46,8 +46,12 @@ def _run(command: str) -> str:
 
 
 @contextlib.contextmanager
-def link(gbit_per_s: float | None = None) -> Iterator[tuple[Side, Side]]:
-    """Two sides that reach only each other and their own loopback, at this rate each way."""
+def link(gbit_per_s: float | None = None, burst_kib: int = 128) -> Iterator[tuple[Side, Side]]:
+    """Two sides that reach only each other and their own loopback, at this rate each way.
+
+    After a pause, a burst passes at any rate. That rides out timer jitter in a long transfer, but
+    a short one needs a smaller burst, or it would beat the link.
+    """
     if os.geteuid() != 0:
         raise Unavailable("network namespaces need root")
     if not (shutil.which("ip") and shutil.which("tc")):
@@ -67,10 +71,8 @@ def link(gbit_per_s: float | None = None) -> Iterator[tuple[Side, Side]]:
             _run(f"ip -n {side.namespace} link set {INTERFACE} up")
             _run(f"ip -n {side.namespace} link set lo up")
             if gbit_per_s is not None:
-                # A millisecond of burst rides out timer jitter, yet gives short transfers little.
-                burst = max(int(gbit_per_s * 1e6 / 8), 128 * 1024)
                 _run(
                     f"tc -n {side.namespace} qdisc add dev {INTERFACE} root"
-                    f" tbf rate {int(gbit_per_s * 1e9)}bit burst {burst} latency 100ms"
+                    f" tbf rate {int(gbit_per_s * 1e9)}bit burst {burst_kib}kb latency 1s"
                 )
         yield left, right

@@ -1,4 +1,8 @@
-"""ElasticLoader's throughput in steady state, over that of a plain DataLoader."""
+"""ElasticLoader's throughput in steady state, over that of a plain DataLoader.
+
+Both loops take the same fault-tolerant steps of four batches, on a model that costs next to
+nothing. Only ElasticLoader seeds each batch, checks the gradients and keeps them for a mend.
+"""
 
 import itertools
 import time
@@ -29,7 +33,6 @@ class Images(Dataset):
 
 
 def _sampler(manager: ftrt.Manager, elastic: bool, workers: int):
-    """Both loops take the same fault-tolerant steps, on a model that costs next to nothing."""
     module = torch.nn.Linear(32, 10)
     model = ftrt.DistributedDataParallel(manager, module)
     optimizer = ftrt.Optimizer(manager, torch.optim.SGD(module.parameters(), lr=0.01))

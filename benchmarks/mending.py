@@ -1,6 +1,7 @@
 """What a death, a join and a slow replica cost a job with the loader, under `ftrt run --warm`.
 
-A step has 24 batches, and a sleep of 100 ms stands for each one's time on a device.
+A step has 24 batches, and a sleep of 100 ms stands for each one's time on a device. Another stands
+for the transfer. Each figure is a mean, with kills and joins spread evenly over a step.
 """
 
 import contextlib

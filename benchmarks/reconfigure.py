@@ -1,4 +1,8 @@
-"""Reconfiguring a group of two, in the process and in a subprocess, beside torchft."""
+"""Reconfiguring a group of two, in the process and in a subprocess, beside torchft.
+
+For BabyGloo, ftrt forks the subprocess from one that has imported torch. torchft starts a new
+interpreter each time. Each library's first start is left out.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""What a SIGKILL costs the survivors: three replicas, default settings."""
+"""What a SIGKILL costs the survivors: three replicas, and each library's default settings.
+
+A sleep stands for the device. Most of torchft's pause is its heartbeat timeout of 5 s. With no
+loader, the batches of a replica that is away are not trained, and a cold restart takes seconds.
+"""
 
 import itertools
 import time

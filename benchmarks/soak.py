@@ -144,19 +144,19 @@ def stuck_pause_s(processes: Processes, directory: Path, timeout_s: float) -> fl
     return time.monotonic() - began
 
 
-def outage_speed(processes: Processes, directory: Path) -> float:
-    """Steps a second with the lighthouse dead, over those with it alive."""
+def outage_speeds(processes: Processes, directory: Path) -> tuple[float, float]:
+    """Steps a second with the lighthouse alive, and then dead."""
     job = Job(processes, directory)
     told = job.start_all(2, pace_s=0.005)[0].told
 
-    def count() -> int:
+    def speed() -> float:
         since = len(told)
         time.sleep(2)
-        return sum(map(bool, told[since:]))
+        return sum(map(bool, told[since:])) / 2
 
-    alive = count()
+    alive = speed()
     job.lighthouse.kill()
-    return count() / alive
+    return alive, speed()
 
 
 def run(quick: bool = False) -> list[Row]:
@@ -169,7 +169,7 @@ def run(quick: bool = False) -> list[Row]:
     with Processes() as processes:
         stuck_s = stuck_pause_s(processes, directory, 3.0)
     with Processes() as processes:
-        speed = outage_speed(processes, directory)
+        alive, dead = outage_speeds(processes, directory)
     shutil.rmtree(directory)
     return [
         *rows,
@@ -187,7 +187,12 @@ def run(quick: bool = False) -> list[Row]:
             target="one timeout + 0.5 s",
             met=stuck_s <= 3.5,
         ),
-        Row("Speed with the lighthouse dead", "", "with it alive", f"{speed:.2f}"),
+        Row(
+            "Steps a second with the lighthouse dead",
+            f"{dead:.0f}",
+            f"with it alive {alive:.0f}",
+            f"{dead / alive:.2f}",
+        ),
     ]
 
 

@@ -1,4 +1,7 @@
-"""What taking a lane over costs late against early, and how well reading overlaps compute."""
+"""What taking a lane over costs late against early, and how well reading overlaps compute.
+
+In the first row both reading and computing are sleeps, as waits for a network and a device.
+"""
 
 import itertools
 import json
@@ -78,8 +81,6 @@ def takeover(folder: Path, quick: bool) -> Row:
 
 
 def overlap(quick: bool) -> Row:
-    """Both reading and computing are waits, as on a network and a device."""
-
     def stream(read_s: float):
         def make_stream(lane, lanes):
             while True:

@@ -114,7 +114,7 @@ def answer(value: object) -> None:
 def run(quick: bool = False) -> list[Row]:
     from ftrt.comm.store import serve_store
 
-    mib, samples = (128, 1) if quick else (1024, 3)
+    mib, samples = (128, 1) if quick else (1024, 5)
     store, _ = serve_store("127.0.0.1")
     rows = []
     with contextlib.ExitStack() as stack:
@@ -137,7 +137,9 @@ def run(quick: bool = False) -> list[Row]:
             transfer(library, "pg_in_place")
         for case, name in CASES.items():
             samplers = {library: partial(transfer, library, case) for library in pairs}
-            ours, theirs = harness.paired(samplers, samples).values()
+            ours, theirs = harness.paired(
+                samplers, samples * (3 if case == "pg_in_place" else 1)
+            ).values()
             measure = f"{mib} MiB over loopback: {name}"
             figures = f"{ours:.2f} s", f"torchft {theirs:.2f} s", f"{ours / theirs:.2f}"
             rows.append(Row(measure, *figures, "≤ 1", ours <= theirs))

@@ -1,4 +1,8 @@
-"""How soon a killed replica trains again under `ftrt run --warm`, and what kills then cost."""
+"""How soon a killed replica trains again under `ftrt run --warm`, and what kills then cost.
+
+The second row has the job of `benchmarks.mending`. It begins after that job's first join, which
+costs more, since the lighthouse has yet to learn what a heal takes.
+"""
 
 import itertools
 import os

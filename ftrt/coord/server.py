@@ -56,7 +56,7 @@ REST_PER_WORK = 50
 """After updating timelines or the status, wait this many times as long before the next update."""
 STEADY_REST_PER_WORK = 500
 ALWAYS_FRESH_REPLICAS = 32
-PAUSE_PER_PEER_S = 4e-6
+PAUSE_PER_PEER_S = 8e-6
 LONGEST_PAUSE_S = 0.016
 
 _Request = FromReplica | ToAssembly | GetStatus | Kill | Dismiss | GiveUp
@@ -194,7 +194,13 @@ class LighthouseServer:
 
     def _on_message(self, peer: Peer, message: _Request) -> None:
         now = time.monotonic()
-        if isinstance(message, ToAssembly):
+        if isinstance(message, FromReplica):
+            self._send(self._machine.receive(peer, message, now))
+            self._notice(now)
+            if type(message) is Hello:
+                self._reach.hear(message.profile, self._router.is_local(peer))
+                self._repeat_order(message.profile.key, now)
+        elif isinstance(message, ToAssembly):
             self._send(self._assembly.receive(peer, message, now))
             if self._assembly.events:
                 self._notice(now)
@@ -203,15 +209,9 @@ class LighthouseServer:
             self._router.send_encoded(peer, self._encoded_status(message, now))
         elif isinstance(message, Kill | Dismiss):
             self._router.send(peer, self._obey(peer, message, now))
-        elif isinstance(message, GiveUp):
+        else:
             self._record(Event(now, "failed", message.cause, warning=True))
             self._router.send(peer, PassedOn())
-        else:
-            self._send(self._machine.receive(peer, message, now))
-            self._notice(now)
-            if type(message) is Hello:
-                self._reach.hear(message.profile, self._router.is_local(peer))
-                self._repeat_order(message.profile.key, now)
 
     def _encoded_status(self, request: GetStatus, now: float) -> zmq.Frame:
         if request not in self._statuses or now >= self._statuses[request][1]:

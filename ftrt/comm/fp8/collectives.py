@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ftrt import _args
 from ftrt.comm import streams
-from ftrt.comm.fp8.pipeline import Pipeline, chunk_tiles
+from ftrt.comm.fp8.pipeline import BRIEF_TILES, Pipeline, chunk_tiles
 from ftrt.comm.group import ProcessGroup
 from ftrt.comm.managed import ManagedProcessGroup
 from ftrt.comm.work import Work
@@ -54,7 +54,11 @@ def allreduce_quantized(
                     flat.div_(divisor)
                 return
             pieces = lay_out(flats)
-            chunks = chunk_tiles(-(-tiles_for(blocks_in(pieces)) // size), size)
+            whole = tiles_for(blocks_in(pieces))
+            if size == 2 and 0 < whole <= BRIEF_TILES:
+                Pipeline(process_group, opts, [cut(pieces, [whole])] * 2, divisor).swap()
+                return
+            chunks = chunk_tiles(-(-whole // size), size)
             runs = cut(pieces, [tiles for tiles in chunks for _ in range(size)])
             shares = [runs[rank::size] for rank in range(size)]
             Pipeline(process_group, opts, shares, divisor).allreduce()

@@ -12,15 +12,23 @@ from ftrt import kernels
 from ftrt.comm.group import ProcessGroup
 from ftrt.comm.work import Work
 from ftrt.comm.wrappers import ProcessGroupWrapper
-from ftrt.kernels.format import TILE_BLOCKS, TILE_BYTES, TILE_CODES, Piece, blocks_in
+from ftrt.kernels.format import (
+    BLOCK,
+    TILE_BLOCKS,
+    TILE_BYTES,
+    TILE_CODES,
+    Piece,
+    blocks_in,
+    lay_out,
+)
 
 # Ranks must cut alike, so none of these may depend on the device.
 # At 64 MiB, 4 chunks overlap too little at 1 Gbit/s, and 16 take half as long again on loopback.
 _CHUNKS = 5
 _MIN_MESSAGE_TILES = 128
 _MAX_CHUNK_VALUES = 1 << 25
-_BRIEF_TILES = 64
-"""Up to here, the threads that wait for a send and a receive cost more than they save."""
+BRIEF_TILES = 64
+"""Up to here, a round or a thread that waits costs more than the codec and the wire."""
 _TAG = 0x7FFFFE08
 
 Run = list[Piece]
@@ -57,7 +65,7 @@ class Pipeline:
         self._peers = len(others)
         self._tiles = [blocks_in(run) // TILE_BLOCKS for run in self._own]
         self._receives_first = (
-            self._peers == 1 and sum(self._tiles) > _BRIEF_TILES and _is_gloo(group)
+            self._peers == 1 and sum(self._tiles) > BRIEF_TILES and _is_gloo(group)
         )
         self._timeout_seconds = max(getattr(opts, "timeout", timedelta()).total_seconds(), 0)
         self._in_flight: dict[int, list[Work]] = {}
@@ -75,6 +83,22 @@ class Pipeline:
             kernels.dequantize(self._arrived(chunk).flatten(0, 1), self._others[chunk])
 
         self._run([self._scatter, gather, decode])
+
+    def swap(self) -> None:
+        """An allreduce of two ranks in one round, with the same bytes as in two. Each share is
+        the whole, and both ranks add up what both have sent, so that they get the same bits."""
+
+        def add_up(chunk: int) -> None:
+            sent = self._slot(chunk)[0][0], self._arrived(chunk)[0]
+            decoded = sent[0].new_empty((2, self._tiles[chunk] * TILE_CODES), dtype=torch.float32)
+            for packed, values in zip(sent, decoded, strict=True):
+                kernels.dequantize(packed, lay_out([values]))
+            total = torch.add(*decoded.mul_(1 / self._divisor))  # in this order it cannot overflow
+            for values, blocks in self._own[chunk]:
+                values.copy_(total[: len(values)])
+                total = total[blocks * BLOCK :]
+
+        self._run([self._scatter, add_up])
 
     def reduce_scatter(self, outputs: list[Run]) -> None:
         def decode(chunk: int) -> None:

@@ -18,7 +18,7 @@ from ftrt.comm.engine_group import EngineGroup
 from ftrt.comm.flight_recorder import FlightRecorder
 from ftrt.comm.generation import Configuration, Engine, Operation
 from ftrt.comm.gloo.lowering import Lowering
-from ftrt.comm.gloo.threads import GlooThreads, Snapshot
+from ftrt.comm.gloo.threads import GlooThreads, Snapshot, starting_patient_threads
 from ftrt.comm.store import Rendezvous
 from ftrt.comm.work import Work
 from ftrt.comm.wrappers import ProcessGroupWrapper
@@ -139,7 +139,9 @@ class GlooEngine(Engine):
     def connect(self) -> None:
         rank, size = self._configuration.rank, self._configuration.world_size
         try:
-            devices = self._devices(self._rendezvous.connect() if size > 1 else None)
+            route = self._rendezvous.connect() if size > 1 else None
+            with starting_patient_threads():
+                devices = self._devices(route)
             options = backends.gloo_options(devices, dialling_timeout(self._configuration))
             self.recorder.label(options)
             store = _ExchangeStore(self._exchange, self._check)

@@ -1,4 +1,4 @@
-"""Whether Gloo's threads are at rest.
+"""Gloo's threads: how they are scheduled, and whether they are at rest.
 
 When a connection closes in the middle of a payload, Gloo forgets to wake the operation that waits
 for it, and that sleeps on until its timeout. Only the kernel can tell this from a busy operation.
@@ -7,6 +7,7 @@ for it, and that sleeps on until its timeout. Only the kernel can tell this from
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,25 @@ def _thread_ids() -> set[str]:
         return set(os.listdir(_TASKS))
     except OSError:
         return set()
+
+
+@contextlib.contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """Threads that start in here do not interrupt another when they wake.
+
+    Gloo's socket loop spins while a sender holds the connection's lock. Had it taken that sender's
+    core, it would spin for a whole time slice. A policy that the user chose is left alone.
+    """
+    changed = False
+    with contextlib.suppress(OSError):  # some sandboxes know one policy only
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @dataclass

@@ -305,6 +305,7 @@ class LeaderLink(Link):
         for destination, message in outgoing:
             if destination == LIGHTHOUSE:
                 self._dealer.send(message)
+                self._pulse.spoke(time.monotonic())
             elif destination == 0:
                 own.append(message)  # type: ignore[arg-type]
             elif self._router is not None and destination in self._peers:

@@ -49,7 +49,7 @@ class _Connection:
     since: float
     account: traffic.Account
     heard_at: float
-    """It was alive at this time. Updated only when the timeout would otherwise expire."""
+    """It was alive at this time. Pings count only once the timeout would otherwise expire."""
     bad_messages: int = 0
     burst: int = 0
     burst_number: int = 0
@@ -96,7 +96,7 @@ class Router:
         router.router_mandatory = True
         router.router_handover = True
         # A peer answers pings in ZeroMQ's own thread, so it stays alive while it holds the GIL.
-        self._ping_s = max(0.001, min(heartbeat_timeout_s / 10, max(0.5, heartbeat_timeout_s / 50)))
+        self._ping_s = max(0.001, heartbeat_timeout_s / 3)
         router.heartbeat_ivl = min(int(self._ping_s * 1000), 2**31 - 1)
         # ZeroMQ's own timeout scans every peer's timer for each answer, so the kernel is asked.
         router.heartbeat_timeout = 0
@@ -164,8 +164,7 @@ class Router:
 
     def _hang_up_on_the_silent(self, paused: bool) -> None:
         """`paused`: this process did not run, so it may have sent no pings to answer."""
-        now = self._now
-        self._silence_check_at = now + SILENCE_CHECK_S
+        now = earliest = self._now
         for peer, connection in self._peers.items():
             if paused:
                 connection.heard_at = now
@@ -174,6 +173,8 @@ class Router:
                     connection.heard_at = now - traffic.silence_s(tcp)
                 if now - connection.heard_at >= self._timeout_s:
                     self._hang_up(peer)
+            earliest = min(earliest, connection.heard_at)
+        self._silence_check_at = max(now + SILENCE_CHECK_S, earliest + self._timeout_s)
 
     def _take_events(self) -> None:
         for event, descriptor in self._link.events():
@@ -227,6 +228,7 @@ class Router:
             self._on_message(peer, message)
 
     def _admit(self, connection: _Connection, size: int) -> bool:
+        connection.heard_at = self._now
         connection.account.read += size + traffic.FRAMING_BYTES
         if connection.burst_number != self._burst_number:
             connection.burst_number, connection.burst = self._burst_number, 0

@@ -157,6 +157,17 @@ def test_many_chunks(cluster, check):
     check(cluster.shared(3), ranks, ReduceOp.AVG)
 
 
+@pytest.mark.parametrize("count", [131_072, 131_073], ids=["one round", "two rounds"])
+def test_two_ranks_average_the_largest_numbers_and_spread_a_nan_over_its_block(cluster, count):
+    largest = torch.finfo(torch.float32).max
+    ranks = [[torch.full((count,), largest)] for _ in range(2)]
+    ranks[1][0][300] = torch.inf
+    allreduce(cluster.shared(2), ranks, ReduceOp.AVG)
+    expected = torch.full((count,), largest)
+    expected[256:512] = torch.nan
+    torch.testing.assert_close(ranks, [[expected]] * 2, rtol=0, atol=0, equal_nan=True)
+
+
 def test_one_rank_is_exact(cluster):
     tensor = noise((999,), 0)
     allreduce(cluster.shared(1), [[tensor]], ReduceOp.AVG)

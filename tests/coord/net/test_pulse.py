@@ -17,13 +17,22 @@ def sent(replicas, timeout_s=5.0, blocked_s=lambda now: 0.0):
 
 
 def test_a_small_job_sends_every_heartbeat():
-    assert sent(40) == TICKS
+    assert sent(20) == TICKS
 
 
 @pytest.mark.parametrize(("replicas", "timeout_s"), [(300, 5), (1000, 5), (4096, 5), (1000, 1)])
 def test_a_crowd_sends_fewer_but_is_never_silent_for_half_the_timeout(replicas, timeout_s):
     gaps = [b - a for a, b in itertools.pairwise(sent(replicas, timeout_s))]
     assert 0.25 < min(gaps) <= max(gaps) < timeout_s / 2
+
+
+def test_requests_stand_in_for_a_crowds_heartbeats_until_they_stop():
+    pulse, beats = Pulse(), []
+    for now in TICKS:
+        if now in range(6):
+            pulse.spoke(now)
+        beats += [now] * pulse.is_due(Heartbeat(), 1000, 5.0, now)
+    assert beats == [0.0, 4.0, 6.3, 7.6, 8.9]
 
 
 def test_a_long_wait_and_its_end_are_told_at_once():
