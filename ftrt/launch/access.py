@@ -74,9 +74,10 @@ def find_lighthouse(flag: str | None, *, or_only_job: bool) -> str:
     address = named_lighthouse(flag)
     if address is None:
         if not or_only_job or len(jobs) != 1:
-            running = f"; your jobs on this machine are at {', '.join(jobs)}" if jobs else ""
+            running = f"your jobs on this machine are at {', '.join(jobs)}"
+            running = running if jobs else "no job that you launched is running on this machine"
             raise ConfigError(
-                f"name a lighthouse with --lighthouse HOST:PORT or FTRT_LIGHTHOUSE{running}"
+                f"name a lighthouse with --lighthouse HOST:PORT or FTRT_LIGHTHOUSE; {running}"
             )
         (address,) = jobs
     if not _env.text("FTRT_SECRET") and (secret := jobs.get(_canonical(address))):

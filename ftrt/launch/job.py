@@ -123,6 +123,9 @@ def stopped(supervisor: Supervisor, exits: list[Exit], address: str) -> tuple[in
         _look(supervisor, address)
     for exit in exits:
         supervisor.stopped(exit)
+    with contextlib.suppress(OSError):
+        if saved := fetch_status(address, _LOOK_TIMEOUT_S).checkpoint:
+            console.say(f"the last checkpoint is of step {saved.step}")
     return supervisor.verdict() if all_done and supervisor.is_over() else None
 
 

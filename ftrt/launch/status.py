@@ -34,7 +34,8 @@ def _lines(address: str, status: Status) -> list[str]:
         f"{status.health.capitalize()}: {status.summary}",
         *_progress(status),
     ]
-    if status.replicas and status.waiting_for not in status.summary:
+    is_steady = status.health == "training" and status.waited_s < 1
+    if status.replicas and not is_steady and status.waiting_for not in status.summary:
         waited = f" ({status.waited_s:.0f} s so far)" if status.waited_s >= 1 else ""
         lines.append(f"Waiting for {status.waiting_for}{waited}")
     if status.finished_jobs:

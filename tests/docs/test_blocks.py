@@ -165,9 +165,11 @@ def tutorial(page, shell):
     job = start_slowly("train.py third")
     job.expect("step 20 ")
     shell.run(page.block("kill LAUNCHER_PID", {"LAUNCHER_PID": job.process.pid}))
-    job.ends_with(143)
+    assert_shown(page.block("the last checkpoint"), job.ends_with(143))
+    step = re.search(r"checkpoint is of step (\d+)", job.output)[1]
     slow.unlink()
     resumed = shell.run(page.block("train.py third"))
+    assert re.search(rf"resumed from .* at step {step}\n", resumed)
     assert "step 20 " not in resumed and weights(resumed) == weights(first)
     assert "step-00000040" in shell.run(page.block("ftrt export"))
 

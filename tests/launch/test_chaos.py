@@ -62,6 +62,7 @@ def test_status_shows_each_replica_and_its_name_as_text(ftrt, address, start):
     table = ftrt("status", "--lighthouse", address).ends_with(0).stdout
     assert re.search(r"^plain +training +[1-9]", table, re.MULTILINE), table
     assert "red\\x1b[31m\\nname" in table and "\x1b" not in table
+    assert "Waiting for" not in table or "so far" in table or "\nTraining: " not in table
     listed = ftrt("status", "--json", env={"TORCHFT_LIGHTHOUSE": address}).ends_with(0).stdout
     replicas = json.loads(listed)["replicas"]
     assert [r["replica_id"] for r in replicas] == ["plain", "red\x1b[31m\nname"]

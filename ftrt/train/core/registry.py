@@ -98,7 +98,8 @@ class Registry:
             if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
                 raise ConfigError(
                     f"state[{key!r}] is a {type(owner).__name__}, which has no state_dict and "
-                    "load_state_dict; use register_state_dict_fn for it"
+                    "load_state_dict. Pass the model or optimizer itself, not its state_dict(), "
+                    "and use register_state_dict_fn for anything else"
                 )
             self.add(key, owner.load_state_dict, owner.state_dict)
 

@@ -113,8 +113,7 @@ class StepRuntime(Runtime):
     def send(
         self, event: Event, block: bool = False, timeout_s: float | None = None
     ) -> Attempt | None:
-        for check in self._checks.get(event, ()):
-            check(event)
+        self._check(event)
         while effects := self._advance(event):
             try:
                 for effect in effects:
@@ -355,6 +354,10 @@ class StepRuntime(Runtime):
 
     # The machine.
 
+    def _check(self, event: Event) -> None:
+        for check in self._checks.get(event, ()):
+            check(event)
+
     def _move(self, event: Event) -> None:
         self._state, _ = machine.advance(self._state, event)
 
@@ -367,8 +370,7 @@ class StepRuntime(Runtime):
         before = self._state
         state, effects = machine.advance(before, event)
         if effects and Effect.VOTE_WITHOUT_UPDATE in effects and event is not Event.MOVE_ON:
-            for check in self._checks.get(Event.MOVE_ON, ()):
-                check(Event.MOVE_ON)
+            self._check(Event.MOVE_ON)
         if state != before:  # or another thread's question could write back a stale state
             self._state = state
         return effects

@@ -100,7 +100,8 @@ class ShareGuard(Participant):
         if (share._can_grow and not share._ended) or share._taken < share._length:
             raise RuntimeError(
                 f"{event} before `for batch in share` had ended, after {share._taken} of "
-                f"{share._length} batches. To give a step up, call manager.report_error"
+                f"{share._length} batches. Call step() after that loop; to give a step up, call "
+                "manager.report_error"
             )
         if not share._ended:
             share._end()

@@ -223,11 +223,10 @@ class Passes(Gradients):
                     raise local[id(parameter)].never_averaged()
 
     def _local_gradients(self) -> Iterator[tuple["Reducer", Tensor]]:
+        if (attempt := self.runtime.open_attempt) and attempt.failed:  # then none is applied
+            return
         for reducer in self.reducers:
-            # Those of a failed attempt are not applied.
-            if reducer.unreduced and not (
-                (attempt := self.runtime.open_attempt) and attempt.failed
-            ):
+            if reducer.unreduced:
                 yield from ((reducer, p) for p in reducer.parameters if p.grad is not None)
 
     # What the runtime calls.

@@ -113,8 +113,8 @@ class Resumer:
         finally:
             registry.resharding = False
         self._manager.load_state_dict(counts)
-        logger.info("%s: resumed from %s at step %d", runtime.name, where, saved.step)
         if ranks.index == 0:
+            logger.warning("%s: resumed from %s at step %d", runtime.name, where, saved.step)
             runtime.client.reporter.resumed(saved.step)
             self._warn_of_flaws(saved, plan.per_rank)
         return True

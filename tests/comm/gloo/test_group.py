@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import pickle
 import signal
 import socket
@@ -11,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -328,3 +330,25 @@ def test_the_interpreter_exits_cleanly_without_shutdown(pytestconfig):
     command = [sys.executable, "-c", _EXITS_WITH_WORK_IN_FLIGHT]
     ended = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, timeout=50)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def policies_after_configuring(policy):
+    os.sched_setscheduler(0, policy, os.sched_param(0))
+    pg = ProcessGroupGloo()
+    pg.configure("127.0.0.1:1/unused", "alone", 0, 1)
+    policies = {}
+    for thread in Path("/proc/self/task").iterdir():
+        name = (thread / "comm").read_text().strip()
+        policies.setdefault(name, set()).add(os.sched_getscheduler(int(thread.name)))
+    pg.shutdown()
+    return policies.pop("gloo_tcp_loop"), set().union(*policies.values())
+
+
+@pytest.mark.parametrize(
+    ("policy", "of_the_loop"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)]
+)
+def test_only_the_socket_loop_is_made_patient_and_a_users_policy_stays(
+    processes, policy, of_the_loop
+):
+    result = processes.start(policies_after_configuring, policy).result()
+    assert result == ({of_the_loop}, {policy})
