@@ -7,6 +7,7 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 import ftrt
+from tests.train.saving.training import complaints
 
 
 def decay(step, steps):
@@ -47,7 +48,7 @@ def train(tmp_path, caplog):
                 assert optimizer.step()
                 if in_state:
                     schedule.step()
-        return sgd.param_groups[0]["lr"], [line for line in caplog.messages if "schedule" in line]
+        return sgd.param_groups[0]["lr"], complaints(caplog, "schedule")
 
     return two_steps
 

@@ -1,6 +1,7 @@
 """A job that checkpoints, and the run in plain PyTorch that it must equal."""
 
 import logging
+import re
 from pathlib import Path
 
 import torch
@@ -68,7 +69,9 @@ def steps_in(directory):
 
 
 def complaints(caplog, word):
-    return [r.message for r in caplog.records if r.levelno >= logging.WARNING and word in r.message]
+    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    # A temporary folder is named after its test, and so may hold the word too.
+    return [text for text in warnings if word in re.sub(r"/test_\w+", "", text)]
 
 
 def model_in(directory, step, scratch):
