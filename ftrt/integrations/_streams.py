@@ -1,4 +1,4 @@
-"""A stream is read ahead, across the ends of epochs, so a hook's change to it comes too late."""
+"""Warns where a trainer's stream is read otherwise than the stock trainer would read it."""
 
 import contextlib
 import warnings
@@ -7,6 +7,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils.data import IterableDataset
+
+
+def warn_of_workers(workers: int) -> None:
+    if workers > 1:
+        warnings.warn(
+            f"an iterable dataset is not divided between its {workers} workers, so its order is "
+            "the one that the stock trainer has with one",
+            stacklevel=1,
+        )
 
 
 @contextlib.contextmanager

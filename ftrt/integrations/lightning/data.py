@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 import ftrt
+from ftrt.integrations._streams import warn_of_workers
 from ftrt.integrations.lightning.limits import refuse
 from ftrt.integrations.lightning.stream import Item, Stream
 
@@ -92,6 +93,7 @@ class Streamed:
                 "all lanes must read the same. Shuffle with a fixed seed, or the global generators"
             )
             refuse("an IterableDataset that gives other samples when it is read again", why)
+        warn_of_workers(given.num_workers)
         self.origin = stream.origin
         options["collate_fn"] = functools.partial(_collate_item, options["collate_fn"])
         self.loader = ftrt.StreamLoader(

@@ -7,7 +7,6 @@ reading of the dataset, so each process reads all of it, as the stock Trainer's 
 import copy
 import functools
 import itertools
-import logging
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,9 +15,8 @@ import torch
 from transformers import set_seed
 
 import ftrt
+from ftrt.integrations._streams import warn_of_workers
 from ftrt.integrations.transformers.data import Batch, Mark, Steps, loading_options
-
-logger = logging.getLogger("ftrt")
 
 _STEPS_KEPT = 16
 """More than lanes are apart by reading ahead."""
@@ -141,13 +139,8 @@ class Stream(Steps):
     def open(self, manager: "ftrt.Manager", on_bad_batch: Any) -> None:
         options = loading_options(self._dataloader)
         options["collate_fn"] = functools.partial(_collated, options["collate_fn"])
-        if options["num_workers"] > 1:  # each would read all the samples
-            logger.warning(
-                "an iterable train_dataset is read by one worker, not by dataloader_num_workers="
-                "%d, so its order is the one that the stock Trainer has with one",
-                options["num_workers"],
-            )
-            options["num_workers"] = 1
+        warn_of_workers(options["num_workers"])
+        options["num_workers"] = min(options["num_workers"], 1)  # each would read all the samples
         self.loader = ftrt.StreamLoader(
             manager,
             functools.partial(_Lane, self._reader, self._first),

@@ -261,6 +261,10 @@ def streaming_loader():
     return DataLoader(Stream(), batch_size=4)
 
 
+def stream_in_two_workers():
+    return DataLoader(Stream(), batch_size=4, num_workers=2)
+
+
 class Curriculum(TensorDataset):
     scale = 1
 

@@ -80,6 +80,12 @@ def test_a_hook_may_change_the_dataset_between_epochs(run, loader):
     assert_same_result(run.job(replicas=2, fault=("backward", 4), **options), run.stock(**options))
 
 
+def test_a_stream_with_several_workers_has_the_order_of_one_and_says_so(run):
+    ranks = run.job(replicas=1, loader="stream_in_two_workers", max_epochs=1)
+    assert_same_result(ranks, run.stock(loader="streaming_loader", max_epochs=1))
+    assert "not divided between its 2 workers" in (run.directory / "job" / "0.0.log").read_text()
+
+
 def test_a_hook_that_changes_a_stream_gets_a_warning(run):
     run.job(replicas=1, loader="streaming_loader", extras=["ScalesTheData"], max_epochs=1)
     assert "a hook has changed Stream.scale" in (run.directory / "job" / "0.0.log").read_text()
