@@ -332,14 +332,20 @@ def test_the_interpreter_exits_cleanly_without_shutdown(pytestconfig):
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
-def policies_after_configuring(policy):
-    os.sched_setscheduler(0, policy, os.sched_param(0))
-    pg = ProcessGroupGloo()
-    pg.configure("127.0.0.1:1/unused", "alone", 0, 1)
+def policies_by_thread_name():
     policies = {}
     for thread in Path("/proc/self/task").iterdir():
         name = (thread / "comm").read_text().strip()
         policies.setdefault(name, set()).add(os.sched_getscheduler(int(thread.name)))
+    return policies
+
+
+def policies_after_configuring(policy):
+    os.sched_setscheduler(0, policy, os.sched_param(0))
+    pg = ProcessGroupGloo()
+    pg.configure("127.0.0.1:1/unused", "alone", 0, 1)
+    wait_until(lambda: "gloo_tcp_loop" in policies_by_thread_name())  # it names itself as it runs
+    policies = policies_by_thread_name()
     pg.shutdown()
     return policies.pop("gloo_tcp_loop"), set().union(*policies.values())
 
