@@ -16,6 +16,7 @@ CHECKS = [
     # These come before any check that could leave a stuck kernel on the GPU.
     Check("fp8-speed", speed.fp8_speed, limit_s=90, alone=True),
     Check("step-time", speed.step_time, limit_s=90, alone=True),
+    Check("memory", faults.memory_after_reconfiguring, limit_s=90, alone=True),
     Check("fp8-bytes", speed.fp8_bytes),
     Check("collectives", collectives.every_collective),
     Check("baby-nccl", collectives.in_a_subprocess, needs_nccl=True),
@@ -41,9 +42,14 @@ CHECKS = [
     Check("killed-in-collective", partial(faults.lost_in_collective, how=signal.SIGKILL)),
     Check("frozen", partial(faults.lost_in_collective, how=signal.SIGSTOP)),
     Check("peer-aborts", faults.peer_aborts),
-    Check("memory", faults.memory_after_reconfiguring, limit_s=90, alone=True),
     Check("example-ddp", programs.Example("train_ddp.py --steps 2"), needs_nccl=True),
     Check("example-hsdp", programs.Example("train_hsdp.py --steps 2", ranks=2), needs_nccl=True),
     Check("example-diloco", programs.Example("train_diloco.py --syncs 2 --fp8"), needs_nccl=True),
     Check("demo", programs.demo, needs_nccl=True),
+    Check("mixed-precision", programs.Script("mixed_precision"), needs_nccl=True),
+    Check("stream", programs.Script("stream", signal="SIGTERM"), needs_nccl=True),
+    Check("accelerate", programs.Script("accelerate", warm=True), needs_nccl=True),
+    Check("lightning", programs.Script("lightning"), needs_nccl=True),
+    Check("trainer", programs.Script("trainer"), needs_nccl=True),
+    Check("trainer-fsdp", programs.Script("trainer", ranks=2), needs_nccl=True),
 ]
