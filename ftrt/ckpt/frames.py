@@ -78,9 +78,13 @@ class Stage:
         self._device = device
         self._buffer: torch.Tensor | None = None
 
+    def buffers(self, frame: Frame) -> bool:
+        """Whether the frame goes through the buffer."""
+        return self._in_place(frame) is None
+
     def gather(self, frame: Frame) -> torch.Tensor:
         """The frame's bytes."""
-        if self._in_place(frame) is None:
+        if self.buffers(frame):
             for block, staged in self._pairs(frame):
                 staged.copy_(block, non_blocking=True)
             streams.wait_for_current_streams(self._touched(frame))
@@ -92,7 +96,7 @@ class Stage:
         return self._staging(frame) if direct is None else direct
 
     def scatter(self, frame: Frame) -> None:
-        if self._in_place(frame) is None:
+        if self.buffers(frame):
             for block, staged in self._pairs(frame):
                 block.copy_(staged, non_blocking=True)
             streams.wait_for_current_streams(self._touched(frame))

@@ -368,3 +368,14 @@ def test_the_last_state_can_be_allowed_again(rig):
     received = rig.recv(joiner, donor, step=2)
     donor.allow_checkpoint(2)
     assert_same(received.result(), {"w": torch.ones(3)})
+
+
+def test_many_frames_of_which_each_side_must_copy_others(rig):
+    def state(seed, strided_every):
+        generator = torch.Generator().manual_seed(seed)
+        tensors = [torch.randn(400, 400, generator=generator) for _ in range(60)]
+        return [t if n % strided_every else t.t() for n, t in enumerate(tensors)]
+
+    own = state(1, 11)
+    rig.move(state(0, 7), own)
+    assert all(map(torch.equal, own, state(0, 7)))
