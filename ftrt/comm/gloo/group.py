@@ -18,7 +18,12 @@ from ftrt.comm.engine_group import EngineGroup
 from ftrt.comm.flight_recorder import FlightRecorder
 from ftrt.comm.generation import Configuration, Engine, Operation
 from ftrt.comm.gloo.lowering import Lowering
-from ftrt.comm.gloo.threads import GlooThreads, Snapshot, starting_patient_threads
+from ftrt.comm.gloo.threads import (
+    GlooThreads,
+    Snapshot,
+    naming_socket_loops,
+    starting_patient_threads,
+)
 from ftrt.comm.store import Rendezvous
 from ftrt.comm.work import Work
 from ftrt.comm.wrappers import ProcessGroupWrapper
@@ -140,7 +145,7 @@ class GlooEngine(Engine):
         rank, size = self._configuration.rank, self._configuration.world_size
         try:
             route = self._rendezvous.connect() if size > 1 else None
-            with starting_patient_threads():
+            with starting_patient_threads(), naming_socket_loops():
                 devices = self._devices(route)
             options = backends.gloo_options(devices, dialling_timeout(self._configuration))
             self.recorder.label(options)

@@ -43,6 +43,18 @@ def starting_patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+@contextlib.contextmanager
+def naming_socket_loops() -> Iterator[None]:
+    """A thread inherits its maker's name, and in torch 2.11 the socket loop takes no other."""
+    own_name = Path("/proc/thread-self/comm")
+    with contextlib.ExitStack() as afterwards:
+        with contextlib.suppress(OSError):
+            before = own_name.read_bytes().removesuffix(b"\n")
+            own_name.write_text(_SOCKET_LOOP)
+            afterwards.callback(own_name.write_bytes, before)
+        yield
+
+
 @dataclass
 class Snapshot:
     taken_ns: int = field(default_factory=time.monotonic_ns)

@@ -344,7 +344,6 @@ def policies_after_configuring(policy):
     os.sched_setscheduler(0, policy, os.sched_param(0))
     pg = ProcessGroupGloo()
     pg.configure("127.0.0.1:1/unused", "alone", 0, 1)
-    wait_until(lambda: "gloo_tcp_loop" in policies_by_thread_name())  # it names itself as it runs
     policies = policies_by_thread_name()
     pg.shutdown()
     return policies.pop("gloo_tcp_loop"), set().union(*policies.values())
