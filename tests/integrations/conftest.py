@@ -1,5 +1,6 @@
 """A trainer takes seconds to import, so one process does that, and forks all the others."""
 
+import functools
 import itertools
 import traceback
 
@@ -8,6 +9,8 @@ import pytest
 from ftrt.coord import LighthouseServer
 from tests.integrations import jobs
 from tests.support.processes import Processes, listen, tell
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def _serve():
@@ -19,9 +22,9 @@ def _serve():
 
 
 @pytest.fixture(scope="session")
-def forker():
+def forker_for():
     with Processes() as processes:
-        yield processes.start(_serve)
+        yield functools.cache(lambda package: processes.start(_serve, env=OFFLINE))
 
 
 class Runs:
@@ -36,22 +39,24 @@ class Runs:
         self._forker.say(
             {"script": f"{self._module}:{script}", "folder": folder, "options": options, **shape}
         )
-        results, error = self._forker.hear(timeout=110)
+        results, error = self._forker.hear(timeout=115)
         assert error is None, error
         return results
 
     def stock(self, script="fit", folder="stock", **options):
         return self._run(script, folder, options)[0]
 
-    def job(self, script="fit", folder="job", replicas=3, ranks=1, **options):
+    def job(self, script="fit", replicas=3, ranks=1, folder="job", deaths=None, **options):
         server = LighthouseServer("127.0.0.1:0", min_replicas=1)
         job = {"FTRT_LIGHTHOUSE": server.address(), "FTRT_JOB": f"job{next(self._numbers)}"}
         try:
-            return self._run(script, folder, options, job=job, replicas=replicas, ranks=ranks)
+            shape = {"replicas": replicas, "ranks": ranks, "deaths": deaths}
+            return self._run(script, folder, options, job=job, **shape)
         finally:
             server.shutdown()
 
 
 @pytest.fixture
-def run(forker, request, tmp_path):
-    return Runs(forker, f"{request.module.__package__}.scripts", tmp_path)
+def run(forker_for, request, tmp_path):
+    package = request.module.__package__
+    return Runs(forker_for(package), f"{package}.scripts", tmp_path)

@@ -24,11 +24,12 @@ def _rank(script, folder, options, variables, name):
     Path(f"{name}.result").write_bytes(pickle.dumps(script(**options)))
 
 
-def run(script, folder, options, job=None, replicas=1, ranks=1):
+def run(script, folder, options, job=None, replicas=1, ranks=1, deaths=None):
     def start(replica, attempt):
         with socket.create_server(("127.0.0.1", 0)) as holder:
             port = holder.getsockname()[1]
-        shared = {"FTRT_REPLICAS": replicas, "REPLICA_GROUP_ID": replica, "ATTEMPT": attempt}
+        shared = {"FTRT_REPLICAS": replicas, "REPLICA_GROUP_ID": replica}
+        shared |= {"TORCHELASTIC_RESTART_COUNT": attempt}
         shared |= {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         shared |= {"LOCAL_WORLD_SIZE": ranks, "GLOO_SOCKET_IFNAME": "lo"}
         started = []
@@ -57,15 +58,16 @@ def run(script, folder, options, job=None, replicas=1, ranks=1):
 
     script = pkgutil.resolve_name(script)
     gc.freeze()  # or each child would copy the whole heap as it collects garbage
-    for old in folder.glob("*.result"):
+    for old in [*folder.glob("*.result"), *folder.glob("*.log")]:
         old.unlink()
     attempts = dict.fromkeys(range(replicas), 0)
     running = {replica: start(replica, 0) for replica in range(replicas)}
     try:
-        wait_until(supervise, 90, "the job")
+        wait_until(supervise, 100, "the job")
+        assert deaths in (None, sum(attempts.values())), f"restarts: {attempts}"
     except AssertionError as error:
         for log in sorted(folder.glob("*.log")):
-            error.add_note(f"--- {log.name}\n{log.read_text()[-3000:]}")
+            error.add_note(f"--- {log.name}\n{log.read_text()[-6000:]}")
         raise
     finally:
         for processes in running.values():

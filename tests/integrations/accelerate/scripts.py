@@ -60,7 +60,7 @@ def stock(text, precision):
 
 def example(text, precision):
     """The first replica dies in a step. The others wait for it to come back."""
-    restarted, losses = int(os.environ["ATTEMPT"]), {}
+    restarted, losses = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), {}
     shares, backward = ftrt.ElasticLoader.__iter__, Accelerator.backward
     manager = None
 

@@ -147,7 +147,7 @@ class Faults(L.Callback):
         self.trainer = trainer
 
     def on_train_start(self, *_):
-        if int(os.environ.get("ATTEMPT", 0)):
+        if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
             Path("back").touch()
 
     def on_before_backward(self, trainer, *_):
@@ -223,7 +223,7 @@ class OneFastClock(callbacks.Timer):
 
 def new_trainer(**options):
     torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0 if not int(os.environ.get("ATTEMPT", 0)) else 1)
+    torch.manual_seed(0 if not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else 1)
     defaults = {"accelerator": "cpu", "enable_model_summary": False, "log_every_n_steps": 1}
     defaults |= {"accumulate_grad_batches": 4, "enable_progress_bar": False}
     return L.Trainer(**defaults | options)

@@ -225,7 +225,7 @@ def test_a_checkpointer_resumes_the_job_and_its_log(run):
 def test_the_example_gives_the_same_model_through_a_kill_as_in_one_replica(run, tmp_path):
     (text := tmp_path / "text").write_text(load_text()[:3200])
     arguments = ["--text", str(text), "--epochs", "6"]
-    (alone,) = run.job("example", "alone", replicas=1, killed_at=0, arguments=arguments)
+    (alone,) = run.job("example", folder="alone", replicas=1, killed_at=0, arguments=arguments)
     ranks = run.job("example", replicas=2, killed_at=2, arguments=arguments)
     assert_one_left_and_came_back(ranks, replicas=2)
     for rank in ranks:

@@ -58,6 +58,6 @@ def test_a_dataset_whose_length_changes_is_refused(run):
 
 def test_what_makes_a_streams_order_differ_from_the_stock_one_gets_a_warning(run):
     run.job("curriculum", 1, dataset="StreamedCurriculum", max_steps=2, dataloader_num_workers=2)
-    log = (run.directory / "job" / "0-0.log").read_text()
+    log = (run.directory / "job" / "0.0.log").read_text()
     assert "a hook has changed StreamedCurriculum.epoch" in log
     assert "is not divided between its 2 workers" in log
