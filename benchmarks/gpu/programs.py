@@ -17,7 +17,7 @@ _ROOT = Path(__file__).parents[2]
 _REPLICAS = 2
 _PATIENCE = ["--heartbeat-timeout-ms", 30_000]  # ranks that take turns can be silent for long
 _MOST_ERROR = 0.02
-"""Of the weights' change. Rounding to 16 bits stays under it, and a lost batch does not."""
+"""Of the weights' change. A batch lost in the first half of the job makes about 0.1."""
 
 
 @dataclass(frozen=True)

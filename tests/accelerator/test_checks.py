@@ -28,6 +28,7 @@ from tests.accelerator import rehearsal
         "frozen",
         "peer-aborts",
         "example-ddp",
+        "mixed-precision",
     ],
 )
 def test_a_check_of_the_gpu_command_passes(name, processes, tmp_path):
