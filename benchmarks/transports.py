@@ -114,7 +114,7 @@ def answer(value: object) -> None:
 def run(quick: bool = False) -> list[Row]:
     from ftrt.comm.store import serve_store
 
-    mib, samples = (128, 1) if quick else (1024, 5)
+    mib, samples = (128, 1) if quick else (1024, 15)
     store, _ = serve_store("127.0.0.1")
     rows = []
     with contextlib.ExitStack() as stack:

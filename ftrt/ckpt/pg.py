@@ -10,7 +10,6 @@ import contextlib
 import io
 import itertools
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -28,8 +27,8 @@ from ftrt.errors import RuntimeTimeoutError, describe
 
 _TAG = 0x5747
 _FRAME_BYTES = 16 << 20  # with 4 MiB, Gloo on two x86 cores took a third longer
-_IN_FLIGHT = 2
-_MOST_FRAMES, _BRIEF_S = 8, 0.1
+_FRAMES_IN_FLIGHT = 8  # so that the link does not wait for Python between frames
+_BUFFERS = 2  # for frames that cannot travel from where they lie
 _PREAMBLE, _TRAILER = 0x66747274_00000001, 0x66747274_FFFFFFFF
 
 
@@ -155,7 +154,8 @@ class PGTransport(CheckpointTransport[T]):
             cause = describe(error)
             if late := isinstance(error, TimeoutError):
                 other = "a joiner" if sending else "the donor"
-                cause = f"timed out, as {other} was silent ({error})"
+                slow = f"or the link is too slow for frames of {_FRAME_BYTES >> 20} MiB"
+                cause = f"timed out, as {other} was silent {slow} ({error})"
             # Or a receive that is still posted would write later.
             self._abort_group(f"a state transfer ended: {cause}")
             link.check()
@@ -174,7 +174,6 @@ class _Link:
 
     def __init__(self, pg: Any, device: torch.device, timeout: float) -> None:
         self._pg = pg
-        self.takes_lists = isinstance(pg, ProcessGroup) and pg._sends_lists()
         self.device = device
         self.timeout = timeout
         self.cut_because: str | None = None
@@ -188,13 +187,13 @@ class _Link:
             self.check()
             work.wait(timedelta(seconds=self.timeout))
 
-    def send(self, ranks: list[int], *tensors: torch.Tensor) -> list[Any]:
+    def send(self, ranks: list[int], tensor: torch.Tensor) -> list[Any]:
         self.check()
-        return [self._pg.send(list(tensors), rank, _TAG) for rank in ranks]
+        return [self._pg.send([tensor], rank, _TAG) for rank in ranks]
 
-    def recv(self, rank: int, *tensors: torch.Tensor) -> list[Any]:
+    def recv(self, rank: int, tensor: torch.Tensor) -> list[Any]:
         self.check()
-        return [self._pg.recv(list(tensors), rank, _TAG)]
+        return [self._pg.recv([tensor], rank, _TAG)]
 
     def send_numbers(self, ranks: list[int], *numbers: int) -> None:
         self.wait(self.send(ranks, torch.tensor(numbers, dtype=torch.int64, device=self.device)))
@@ -218,36 +217,21 @@ def _unless_gone() -> Iterator[None]:
             raise
 
 
-def _volleys(
-    link: _Link, planned: list[frames.Frame], tensors: Sequence[torch.Tensor]
-) -> Iterator[tuple[frames.Stage, list[frames.Frame]]]:
-    """The frames of each call to the group, and their stage. The two sides need not agree.
-
-    A call has a fixed cost, so a fast link gets several frames at once. Timeouts and progress go by
-    calls, so a slow one gets one.
-    """
-    stages = itertools.cycle([frames.Stage(tensors, link.device) for _ in range(_IN_FLIGHT)])
-    waiting, most = deque(planned), 1
-    for count, stage in enumerate(stages):
-        if not waiting:
-            return
-        volley = [waiting.popleft()]
-        # A stage buffers one frame.
-        while waiting and len(volley) < most and not stage.buffers(volley[-1]):
-            volley.append(waiting.popleft())
-        began = time.monotonic()
-        yield stage, volley
-        if count and link.takes_lists:  # the first waits for nothing
-            is_fast = time.monotonic() - began < _BRIEF_S
-            most = min(2 * most, _MOST_FRAMES) if is_fast else 1
+def _schedule(
+    link: _Link, blobs: Sequence[manifest.Blob], tensors: Sequence[torch.Tensor]
+) -> Iterator[tuple[frames.Frame, frames.Stage, int]]:
+    """Each frame, its stage, and how many frames may be in flight once it is."""
+    stages = [frames.Stage(tensors, link.device) for _ in range(_BUFFERS)]
+    for frame, stage in zip(frames.plan(blobs, _FRAME_BYTES), itertools.cycle(stages)):
+        yield frame, stage, _BUFFERS if stage.buffers(frame) else _FRAMES_IN_FLIGHT
 
 
 def _send_frames(link: _Link, ranks: list[int], encoded: codec.Encoded) -> None:
     flying: deque[list[Any]] = deque()
-    for stage, volley in _volleys(link, frames.plan(encoded.blobs, _FRAME_BYTES), encoded.tensors):
-        flying.append(link.send(ranks, *map(stage.gather, volley)))
-        if len(flying) == _IN_FLIGHT:
+    for frame, stage, most in _schedule(link, encoded.blobs, encoded.tensors):
+        while len(flying) >= most:
             link.wait(flying.popleft())
+        flying.append(link.send(ranks, stage.gather(frame)))
     for works in flying:
         link.wait(works)
     link.send_numbers(ranks, _TRAILER)
@@ -257,20 +241,19 @@ def _send_frames(link: _Link, ranks: list[int], encoded: codec.Encoded) -> None:
 
 
 def _recv_frames(link: _Link, rank: int, decoder: Decoder, progress: Progress) -> None:
-    flying: deque[tuple[list[Any], frames.Stage, list[frames.Frame]]] = deque()
+    flying: deque[tuple[list[Any], frames.Stage, frames.Frame]] = deque()
 
     def land() -> None:
-        works, stage, volley = flying.popleft()
+        works, stage, frame = flying.popleft()
         link.wait(works)
-        for frame in volley:
-            stage.scatter(frame)
-            progress.add(frame.size_bytes)
+        stage.scatter(frame)
+        progress.add(frame.size_bytes)
 
     progress.begin()
-    for stage, volley in _volleys(link, frames.plan(decoder.blobs, _FRAME_BYTES), decoder.tensors):
-        flying.append((link.recv(rank, *map(stage.space, volley)), stage, volley))
-        if len(flying) == _IN_FLIGHT:
+    for frame, stage, most in _schedule(link, decoder.blobs, decoder.tensors):
+        while len(flying) >= most:
             land()
+        flying.append((link.recv(rank, stage.space(frame)), stage, frame))
     while flying:
         land()
     if link.recv_numbers(rank, 1) != [_TRAILER]:

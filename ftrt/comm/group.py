@@ -92,10 +92,6 @@ class ProcessGroup(dist.ProcessGroup):
             work.wait()
         return work
 
-    def _sends_lists(self) -> bool:
-        """Whether a send or receive of several tensors equals one of each, and costs less."""
-        return False
-
     def _needs_confirming(self) -> bool:
         """Whether a peer's abort can end a collective here with garbage and no error."""
         return False

@@ -87,6 +87,6 @@ def awkward_tensors(seed):
     }
 
 
-def large(value, mib=64):
+def large(value, mib=160):
     """More than socket buffers and the frames in flight hold."""
     return {"w": torch.full((mib * MIB // 4,), float(value))}

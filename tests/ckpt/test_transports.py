@@ -1,5 +1,6 @@
 """One suite over every transport."""
 
+import itertools
 import os
 import signal
 import threading
@@ -176,8 +177,19 @@ def test_a_donor_that_never_sends_is_a_timeout(rig):
 def test_a_transfer_may_outlast_the_timeout(rig):
     timeout = timedelta(seconds=1)
     donor, joiner = rig.connect(timeout=timeout)
-    state = large(1)
+    state = large(1, 64)
     joiner.prepare_receive(None, lambda _: time.sleep(0.24 if rig.kind == "pg" else 0.07))
+    sent = rig.pool.submit(donor.send_checkpoint, [1], 1, state, timeout)
+    assert_same(rig.recv(joiner, donor, timeout=timeout).result(), state)
+    sent.result()
+
+
+@pytest.mark.parametrize("rig", ["pg"], indirect=True)
+def test_a_fast_transfer_that_turns_slow_is_not_a_timeout(rig):
+    timeout, frames = timedelta(seconds=1), itertools.count()
+    donor, joiner = rig.connect(timeout=timeout)
+    state = [torch.full((MIB,), n, dtype=torch.uint8) for n in range(64)]
+    joiner.prepare_receive(None, lambda _: time.sleep(0.2 if 24 <= next(frames) < 40 else 0))
     sent = rig.pool.submit(donor.send_checkpoint, [1], 1, state, timeout)
     assert_same(rig.recv(joiner, donor, timeout=timeout).result(), state)
     sent.result()

@@ -291,8 +291,5 @@ class ProcessGroupGloo(EngineGroup):
     def _new_engine(self, configuration: Configuration) -> Engine:
         return GlooEngine(configuration)
 
-    def _sends_lists(self) -> bool:
-        return self._generation is not None
-
     def getBackendName(self) -> str:
         return "ftrt-gloo"
