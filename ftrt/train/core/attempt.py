@@ -315,7 +315,9 @@ class Attempt:
             client.deadline = None
         if self.too_few and not self.failed:
             needed = client.settings.min_replica_size
-            self.drop(f"{self.contributors} replicas, min_replica_size {needed}")
+            self.drop(
+                f"{self.contributors} replicas are training, and min_replica_size is {needed}"
+            )
         try:
             verdict = client.vote(deadline or self._vote_deadline(), self._proved)
         except TimeoutError:
