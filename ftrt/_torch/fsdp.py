@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -36,6 +37,20 @@ def gathered_parameters(groups: list[Any]) -> list[Tensor]:
 def data_parallel_mesh(groups: list[Any]) -> Any:
     """The ranks whose gradients FSDP2 averages."""
     return max((group.mesh_info.mesh for group in groups), key=lambda mesh: mesh.size())
+
+
+def uses_fp16(groups: list[Any]) -> bool:
+    """Whether gradients are computed or reduced in it, as mixed precision."""
+    policies = (group.mp_policy for group in groups)
+    return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
+
+
+def has_accumulated(groups: list[Any]) -> bool:
+    """Whether there are gradients that FSDP2 has yet to reduce."""
+    held = [group._partial_reduce_output for group in groups]
+    held += [p.unsharded_accumulated_grad for group in groups for p in group.fsdp_params]
+    held += [gathered.grad for gathered in gathered_parameters(groups)]
+    return any(gradient is not None for gradient in held)
 
 
 def drop_accumulated(groups: list[Any]) -> None:

@@ -19,6 +19,7 @@ from ftrt.ckpt import dtensor
 from ftrt.errors import ConfigError
 from ftrt.train.core.interface import Attempt, Tally, runtime_of
 from ftrt.train.gradients import buckets
+from ftrt.train.gradients.half import CountUnit
 from ftrt.train.gradients.passes import Passes, passes_of
 from ftrt.train.gradients.reducer import Reducer
 
@@ -73,6 +74,9 @@ class ShardReducer(Reducer):
         self._ignored: list[Tensor] = []
         self._signature: list[object] = []
         self._checked_roster: object = None
+        self._unit = CountUnit(self.groups, self.device()) if fsdp.uses_fp16(self._units) else None
+        self._is_new_share = False
+        """No backward pass of the open share has begun."""
         self._module_hooks = [
             model.register_forward_pre_hook(self._before_forward, prepend=True),
             model.register_forward_hook(self._after_forward),
@@ -96,7 +100,22 @@ class ShardReducer(Reducer):
         # No gradient reaches a shard in a pass that only accumulates, and the loader counts those.
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(lambda gradient: self.passes.entered())
+                tensor.register_hook(self._before_backward)
+
+    def _before_backward(self, _: Tensor) -> None:
+        self.passes.entered()
+        if self._unit is None or (batch := self.passes.batch) is None:
+            return
+        self._unit.note(batch)
+        if self._is_new_share:  # only now has every rank's script had its chance to weigh
+            self._is_new_share = False
+            self.weights.deferred = self._unit.agree(can_defer=not self._holds_gradients())
+            self.weigh(first=False)
+
+    def _holds_gradients(self) -> bool:
+        if self.unreduced or fsdp.has_accumulated(self._units):
+            return True
+        return any(dtensor.local(p.grad).any() for p in self.parameters if p.grad is not None)
 
     def between_attempts(self) -> None:
         """`to_empty()` and `load_state_dict(assign=True)` replace parameters."""
@@ -118,6 +137,7 @@ class ShardReducer(Reducer):
 
     def weigh(self, first: bool) -> None:
         """Weights differ between ranks, so they apply before the reduce-scatter."""
+        self._is_new_share = self._is_new_share or first
         self.weights.follow(self.passes.batch)
         self.weights.hook(fsdp.gathered_parameters(self._units) + self._ignored)
 

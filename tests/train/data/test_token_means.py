@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import ftrt
 from ftrt.comm import ProcessGroupWrapper
@@ -273,3 +273,45 @@ def test_weigh_refuses_to_rescale_gradients_from_before_the_share(connect):
     next(share)
     with pytest.raises(RuntimeError, match="gradients from before"):
         share.weigh(3)
+
+
+def train_in_fp16(index, set_to_none, head_first):
+    with connecting(replica_id=f"r{index}") as connect:
+        policy = MixedPrecisionPolicy(torch.float16, output_dtype=torch.float32)
+        module = seeded(LanguageModel).float()
+        for part in (module.head, module):
+            fully_shard(part, mp_policy=policy)
+        inner, scaler = sgd(module.parameters()), torch.amp.GradScaler("cpu", init_scale=1024)
+        manager = connect(model=module, optim=inner, scaler=scaler)
+        model, optimizer = ftrt.replicate(manager, module), ftrt.Optimizer(manager, inner)
+        for share in ftrt.ElasticLoader(manager, TEXT, BATCH_SIZE, BATCHES, shuffle=False):
+            optimizer.zero_grad(set_to_none)
+            for tokens in share:
+                loss = model(tokens)
+                if head_first:  # a gradient that arrives before the whole model's backward pass
+                    loss = loss + module.head(torch.ones(5)).sum() / 10
+                share.weigh((tokens > 0).sum() * (1 if head_first else 1000))
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return sharded.whole(module), scaler.get_scale()
+
+
+@pytest.mark.parametrize(
+    ("set_to_none", "head_first"), [(True, False), (False, False), (True, True)]
+)
+def test_long_samples_do_not_overflow_fp16(processes, new_lighthouse, set_to_none, head_first):
+    results = sharded.run_replicas(
+        processes, new_lighthouse(2), 2, train_in_fp16, set_to_none, head_first
+    )
+    model = seeded(LanguageModel)
+    optimizer = sgd(model.parameters())
+    for tokens in TEXT.split(BATCH_SIZE * BATCHES):
+        optimizer.zero_grad()
+        (model(tokens) + head_first * model.head(torch.ones(5).double()).sum() / 10).backward()
+        optimizer.step()
+    for weights, scale in results:
+        assert scale == 1024
+        torch.testing.assert_close(
+            weights, model.state_dict(), rtol=0, atol=2e-3, check_dtype=False
+        )
