@@ -275,11 +275,19 @@ def test_weigh_refuses_to_rescale_gradients_from_before_the_share(connect):
         share.weigh(3)
 
 
+class WithSpareHead(LanguageModel):
+    """Called by the script, its gradients come before the model's own backward pass begins."""
+
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.Linear(5, 2).double()
+
+
 def train_in_fp16(index, set_to_none, head_first):
     with connecting(replica_id=f"r{index}") as connect:
         policy = MixedPrecisionPolicy(torch.float16, output_dtype=torch.float32)
-        module = seeded(LanguageModel).float()
-        for part in (module.head, module):
+        module = seeded(WithSpareHead).float()
+        for part in (module.head, module.spare, module):
             fully_shard(part, mp_policy=policy)
         inner, scaler = sgd(module.parameters()), torch.amp.GradScaler("cpu", init_scale=1024)
         manager = connect(model=module, optim=inner, scaler=scaler)
@@ -288,8 +296,8 @@ def train_in_fp16(index, set_to_none, head_first):
             optimizer.zero_grad(set_to_none)
             for tokens in share:
                 loss = model(tokens)
-                if head_first:  # a gradient that arrives before the whole model's backward pass
-                    loss = loss + module.head(torch.ones(5)).sum() / 10
+                if head_first:
+                    loss = loss + module.spare(torch.ones(5)).sum() / 10
                 share.weigh((tokens > 0).sum() * (1 if head_first else 1000))
                 scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -304,11 +312,12 @@ def test_long_samples_do_not_overflow_fp16(processes, new_lighthouse, set_to_non
     results = sharded.run_replicas(
         processes, new_lighthouse(2), 2, train_in_fp16, set_to_none, head_first
     )
-    model = seeded(LanguageModel)
+    model = seeded(WithSpareHead)
     optimizer = sgd(model.parameters())
     for tokens in TEXT.split(BATCH_SIZE * BATCHES):
         optimizer.zero_grad()
-        (model(tokens) + head_first * model.head(torch.ones(5).double()).sum() / 10).backward()
+        spare = model.spare(torch.ones(5).double()).sum() / 10 if head_first else 0
+        (model(tokens) + spare).backward()
         optimizer.step()
     for weights, scale in results:
         assert scale == 1024
