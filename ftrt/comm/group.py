@@ -33,6 +33,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def split_sizes(buffer: Tensor, given: list[int], ranks: int) -> list[int]:
+    """An all-to-all's rows for each rank, which are equal if none are given."""
+    if not given and len(buffer) % ranks:
+        raise ValueError(f"{len(buffer)} rows do not divide among the ranks")
+    return given or [len(buffer) // ranks] * ranks
+
+
 def tensors_in(value: Any) -> Tensors:
     found: Tensors = []
     map_tensors(found.append, value)

@@ -32,6 +32,7 @@ def _every_collective(kind):
             pg.reduce_scatter_single(a, b),
             pg.alltoall([a], [b]),
             pg.alltoall_base(a, b, [4], [4]),
+            pg.alltoall_base(a, b, [], []),
             pg.send([a, b], 0),
             pg.recv([a, b], 0),
             pg.barrier(),

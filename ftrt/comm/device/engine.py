@@ -15,7 +15,7 @@ from ftrt.comm.device.gate import Gate
 from ftrt.comm.device.staging import Staging
 from ftrt.comm.flight_recorder import FlightRecorder
 from ftrt.comm.generation import Configuration, Engine, Operation
-from ftrt.comm.group import tensors_in
+from ftrt.comm.group import split_sizes, tensors_in
 from ftrt.comm.store import Rendezvous, connect_store
 
 
@@ -121,6 +121,11 @@ class DeviceEngine(Engine):
         if name == "barrier":  # the back end's own guesses a device, and blocks its stream
             name = "allreduce"
             args = ([torch.zeros(1, device=self.device)], c10d.AllreduceOptions())
+        elif name == "alltoall_base":
+            # With no sizes, PyTorch takes a non-blocking communicator's "in progress" for an error.
+            size, buffers = self.configuration.world_size, args[:2]
+            rows = (split_sizes(b, r, size) for b, r in zip(buffers, args[2:4], strict=True))
+            args = (*buffers, *rows, args[4])
         staging = Staging(name, args, self.device, on_copies=not self.can_abort)
         stream, collective = streams.current_stream(self.device), getattr(self._group, name)
 

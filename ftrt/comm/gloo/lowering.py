@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ftrt._torch import c10d
-from ftrt.comm.group import Tensors
+from ftrt.comm.group import Tensors, split_sizes
 
 
 def _bytes(dense: Tensor) -> Tensor:
@@ -144,8 +144,7 @@ class Lowering:
         opts: Any,
     ) -> None:
         def byte_counts(tensor: Tensor, rows: list[int]) -> list[int]:
-            if not rows and len(tensor) % self._backend.size():
-                raise ValueError(f"{len(tensor)} rows do not divide among the ranks")
+            rows = split_sizes(tensor, rows, self._backend.size())
             return [n * tensor.shape[1:].numel() * tensor.element_size() for n in rows]
 
         splits = byte_counts(output, output_rows), byte_counts(input, input_rows)
