@@ -37,20 +37,21 @@ class InJob(transformers.Trainer):
         """Gives the method's result in the replica that ran it, and None in the others."""
         if (manager := self._job) is None:
             return method(*args, **kwargs)
-        results = [None]
+        results: list[Any] = []
 
         @functools.wraps(method)  # the manager tells calls apart by the function's name
         def call() -> None:
+            results.append(None)
             with replaced(self, _works_for_all=True):
-                results.append(method(*args, **kwargs))
+                results[-1] = method(*args, **kwargs)
 
         try:
             manager.once(call)
         except RuntimeError as error:
-            if self.args.world_size > 1:
+            if self.args.world_size > 1 and not results:  # the ranks never met
                 error.add_note(f"ftrt: call {call.__name__}() in every rank, not in the first only")
             raise
-        return results[-1]
+        return results[-1] if results else None
 
     def _batch_alone(self) -> contextlib.AbstractContextManager[None]:
         """In here a loss is the mean over its own batch, whatever the other ranks hold."""

@@ -93,7 +93,8 @@ class Saving(InJob):
             replaced(state, best_model_checkpoint=state.best_model_checkpoint),
         ):
             super()._save_checkpoint(model, None)
-        self.accelerator.wait_for_everyone()
+        if args.world_size > 1:  # Accelerate's own barrier fails where the ranks share a GPU
+            torch.distributed.barrier()
         final = self._checkpoint_of(state.global_step)
         if args.should_save:
             written = Path(aside, Path(final).name)
