@@ -11,8 +11,8 @@ import triton.language as tl
 from ftrt.kernels import gpu_kernels
 from ftrt.kernels.format import Piece, split_divisor
 
-# Fused multiply-adds would round differently from the CPU.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# The fastest on an H200. `reduce` waits for one share after another, which more warps hide.
+WARPS = {"quantize": 2, "reduce": 8, "dequantize": 2}
 # Triton's interpreter gets bf16 wrong, so the kernels handle it as integers and tests see them all.
 ELEMENTS = {torch.float32: tl.float32, torch.bfloat16: tl.int16, torch.float16: tl.float16}
 
@@ -28,6 +28,11 @@ def reduce(own: Sequence[Piece], shares: torch.Tensor, packed: torch.Tensor, div
 
 def dequantize(packed: torch.Tensor, pieces: Sequence[Piece]) -> None:
     _launch(gpu_kernels.dequantize, pieces, packed)
+
+
+def options(name: str) -> dict[str, Any]:
+    # Fused multiply-adds would round differently from the CPU.
+    return {"num_warps": WARPS[name], "enable_fp_fusion": False}
 
 
 def casts_in_hardware(capability: tuple[int, int]) -> bool:
@@ -63,5 +68,5 @@ def _launch(kernel: Any, pieces: Sequence[Piece], packed: torch.Tensor, *argumen
                 *arguments,
                 ELEMENT=ELEMENTS[dtype],
                 HARDWARE=_device_casts(device),
-                **OPTIONS,
+                **options(kernel.__name__),
             )

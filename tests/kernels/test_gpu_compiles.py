@@ -38,7 +38,7 @@ def compile_for(name, arch, dtype):
         if kind.startswith("*")
     }
     source = ASTSource(kernel, signature, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=gpu.OPTIONS)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=gpu.options(name))
 
 
 def cuobjdump(option, path):
@@ -54,7 +54,7 @@ def test_machine_code(name, arch, dtype, tmp_path):
     sass, ptx = cuobjdump("-sass", cubin), compiled.asm["ptx"]
 
     # A thread moves all its values in 128-bit accesses.
-    threads = 32 * gpu.OPTIONS["num_warps"]
+    threads = 32 * gpu.WARPS[name]
     accesses = gpu_kernels.PROGRAM_BLOCKS * 256 * dtype.itemsize // threads // 16
     instruction = "STG" if name == "dequantize" else "LDG"
     assert len(re.findall(rf"\b{instruction}\.E\.128", sass)) >= accesses
