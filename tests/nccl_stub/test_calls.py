@@ -44,8 +44,9 @@ def _every_collective(kind):
 
 
 @pytest.mark.parametrize("kind", ["nccl", "baby-thread"])
-def test_nccl_takes_what_gloo_takes(run, kind):
+def test_nccl_takes_what_gloo_takes(run, kind, capfd):
     run(_every_collective, kind)
+    assert "unbatched P2P" not in capfd.readouterr().err
 
 
 def _contexts_after(what):

@@ -22,6 +22,8 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_BLOCKING_WAIT": "1",
     # With no watchdog the flight recorder keeps pointers to events. Cached ones are never freed.
     "TORCH_NCCL_CUDA_EVENT_CACHE": "1",
+    # A heal's sends and receives are meant to go in order, and users could not follow the advice.
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
 }
 _environment_lock = threading.Lock()
 
