@@ -57,7 +57,7 @@ def page() -> str:
     parts = [
         "# Benchmarks",
         "`make bench` runs them all and writes this page. Where two things are compared, both were "
-        "measured in the same run. All processes shared one machine:",
+        "measured in the same run. Except for the GPU's rows, all processes shared one machine:",
         MACHINE.read_text().strip() + ".",
     ]
     for name, title in SECTIONS.items():

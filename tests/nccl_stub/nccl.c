@@ -67,8 +67,9 @@ ncclResult_t ncclAllReduce(
     return launch(comm, stream);
 }
 
-/* A non-blocking communicator gives this answer outside a group, and PyTorch takes it for an error. */
+/* The answer of a non-blocking communicator outside a group. PyTorch can take it for an error. */
 ncclResult_t ncclAlltoAll(void) { return ncclInProgress; }
+ncclResult_t ncclGather(void) { return ncclInProgress; }
 
 ncclResult_t ncclAllGather(const void *input, void *output, size_t count, int type) {
     if (type == ncclFloat32) memmove(output, input, count * sizeof(float));
