@@ -1,7 +1,7 @@
 """On a GPU: check the Triton kernels, and time them beside a device copy and torchft's kernels.
 
-These rows are from the machine that docs/gpus.md names. Training reduces with its own share
-unquantized; two FP8 shares are what torchft reduces. At 64 MiB and below, the launch sets the time.
+docs/gpus.md has the machine and the settings of these rows. ftrt reduces with its own share
+unquantized, and torchft two FP8 shares. At 64 MiB and below, the launch sets the time.
 """
 
 import json

@@ -11,7 +11,7 @@ import triton.language as tl
 from ftrt.kernels import gpu_kernels
 from ftrt.kernels.format import Piece, split_divisor
 
-# The fastest on an H200. `reduce` waits for one share after another, which more warps hide.
+# Of 2, 4 and 8, the fastest on an H200.
 WARPS = {"quantize": 2, "reduce": 8, "dequantize": 2}
 # Triton's interpreter gets bf16 wrong, so the kernels handle it as integers and tests see them all.
 ELEMENTS = {torch.float32: tl.float32, torch.bfloat16: tl.int16, torch.float16: tl.float16}
