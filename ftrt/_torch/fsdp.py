@@ -45,12 +45,12 @@ def uses_fp16(groups: list[Any]) -> bool:
     return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
 
 
-def has_accumulated(groups: list[Any]) -> bool:
-    """Whether there are gradients that FSDP2 has yet to reduce."""
+def accumulated(groups: list[Any]) -> list[Tensor]:
+    """The gradients that FSDP2 has yet to reduce."""
     held = [group._partial_reduce_output for group in groups]
     held += [p.unsharded_accumulated_grad for group in groups for p in group.fsdp_params]
     held += [gathered.grad for gathered in gathered_parameters(groups)]
-    return any(gradient is not None for gradient in held)
+    return [gradient for gradient in held if gradient is not None]
 
 
 def drop_accumulated(groups: list[Any]) -> None:

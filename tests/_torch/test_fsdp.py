@@ -32,9 +32,9 @@ def look_inside(rank, store):
 
     model.set_requires_gradient_sync(False)
     model(100 * x).sum().backward()
-    assert fsdp.has_accumulated(groups) and not fsdp.uses_fp16(groups)
+    assert len(fsdp.accumulated(groups)) == 4 and not fsdp.uses_fp16(groups)
     fsdp.drop_accumulated(groups)
-    assert not fsdp.has_accumulated(groups)
+    assert fsdp.accumulated(groups) == []
     model.set_requires_gradient_sync(True)
     for module in (model, plain):
         module(x).sum().backward()

@@ -5,6 +5,7 @@ replicas that use different layers would add up unrelated gradients, and it must
 backward pass goes on. Our buckets follow from the model alone, and overlap the backward pass.
 """
 
+import math
 import weakref
 import zlib
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,9 +18,8 @@ from ftrt._torch import autograd, fsdp
 from ftrt._torch.nn import tensors_in, untraced
 from ftrt.ckpt import dtensor
 from ftrt.errors import ConfigError
-from ftrt.train.core.interface import Attempt, Tally, runtime_of
+from ftrt.train.core.interface import Attempt, Number, Tally, runtime_of
 from ftrt.train.gradients import buckets
-from ftrt.train.gradients.half import CountUnit
 from ftrt.train.gradients.passes import Passes, passes_of
 from ftrt.train.gradients.reducer import Reducer
 
@@ -74,9 +74,9 @@ class ShardReducer(Reducer):
         self._ignored: list[Tensor] = []
         self._signature: list[object] = []
         self._checked_roster: object = None
-        self._unit = CountUnit(self.groups, self.device()) if fsdp.uses_fp16(self._units) else None
-        self._is_new_share = False
-        """No backward pass of the open share has begun."""
+        self._in_fp16 = fsdp.uses_fp16(self._units)
+        self._latest_turn: tuple[Tally, int] | None = None
+        """The share, and the batch in it, whose weight the ranks last compared."""
         self._module_hooks = [
             model.register_forward_pre_hook(self._before_forward, prepend=True),
             model.register_forward_hook(self._after_forward),
@@ -104,18 +104,37 @@ class ShardReducer(Reducer):
 
     def _before_backward(self, _: Tensor) -> None:
         self.passes.entered()
-        if self._unit is None or (batch := self.passes.batch) is None:
-            return
-        self._unit.note(batch)
-        if self._is_new_share:  # only now has every rank's script had its chance to weigh
-            self._is_new_share = False
-            self.weights.deferred = self._unit.agree(can_defer=not self._holds_gradients())
-            self.weigh(first=False)
+        if self._in_fp16 and (batch := self.passes.batch) is not None:
+            # Only now has every rank's script had its chance to weigh the batch.
+            turn = batch.tally, len(batch.tally.counts)
+            if turn != self._latest_turn:
+                self._latest_turn = turn
+                self._defer_more(self._largest_in_replica(batch.weight / batch.usual))
 
-    def _holds_gradients(self) -> bool:
-        if self.unreduced or fsdp.has_accumulated(self._units):
-            return True
-        return any(dtensor.local(p.grad).any() for p in self.parameters if p.grad is not None)
+    def _largest_in_replica(self, own: Number) -> float:
+        value = torch.as_tensor(own).to(self.device(), torch.float32, copy=True).nan_to_num(0, 0)
+        for group in self.groups:
+            dist.all_reduce(value, dist.ReduceOp.MAX, group=group)
+        return value.item()
+
+    @torch.no_grad()
+    def _defer_more(self, items_per_sample: float) -> None:
+        """A weight of thousands of tokens would overflow fp16, so it waits for the buckets.
+
+        The ranks add their gradients up before that, so they must all defer the same.
+        """
+        weights = self.weights
+        if weights.normalised or items_per_sample <= weights.deferred:
+            return
+        deferred = 2.0 ** math.ceil(math.log2(items_per_sample))  # which rounds nothing
+        held = [p.grad for p in self.parameters if p.grad is not None]
+        held += fsdp.accumulated(self._units)
+        if held and self._device_type != "cpu":
+            torch.accelerator.synchronize()  # FSDP2's streams may still be adding to them
+        for gradient in held:
+            dtensor.local(gradient).mul_(weights.deferred / deferred)
+        weights.deferred = deferred
+        self.weigh(first=False)
 
     def between_attempts(self) -> None:
         """`to_empty()` and `load_state_dict(assign=True)` replace parameters."""
@@ -137,7 +156,6 @@ class ShardReducer(Reducer):
 
     def weigh(self, first: bool) -> None:
         """Weights differ between ranks, so they apply before the reduce-scatter."""
-        self._is_new_share = self._is_new_share or first
         self.weights.follow(self.passes.batch)
         self.weights.hook(fsdp.gathered_parameters(self._units) + self._ignored)
 

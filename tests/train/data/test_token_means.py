@@ -275,6 +275,9 @@ def test_weigh_refuses_to_rescale_gradients_from_before_the_share(connect):
         share.weigh(3)
 
 
+FP16_BATCHES = 8
+
+
 class WithSpareHead(LanguageModel):
     """Called by the script, its gradients come before the model's own backward pass begins."""
 
@@ -283,22 +286,37 @@ class WithSpareHead(LanguageModel):
         self.spare = nn.Linear(5, 2).double()
 
 
-def train_in_fp16(index, set_to_none, head_first):
+def repeats(tokens, variant):
+    """How many items each token stands for. Most shares meet their longest batch late."""
+    if variant == "spare head":
+        return 1
+    return 1000 if (tokens > 0).sum() > 9 else 1
+
+
+def fp16_loss(model, tokens, variant):
+    loss = model(tokens)
+    if variant == "spare head":
+        loss = loss + model.spare(torch.ones(5, dtype=loss.dtype)).sum() / 10
+    return loss, (tokens > 0).sum() * repeats(tokens, variant)
+
+
+def train_in_fp16(index, variant):
     with connecting(replica_id=f"r{index}") as connect:
-        policy = MixedPrecisionPolicy(torch.float16, output_dtype=torch.float32)
+        reduce_dtype = torch.float32 if variant == "no sync, summed in fp32" else None
+        policy = MixedPrecisionPolicy(torch.float16, reduce_dtype, output_dtype=torch.float32)
         module = seeded(WithSpareHead).float()
-        for part in (module.head, module.spare, module):
+        for part in (module.spare if variant == "spare head" else module.head, module):
             fully_shard(part, mp_policy=policy)
         inner, scaler = sgd(module.parameters()), torch.amp.GradScaler("cpu", init_scale=1024)
         manager = connect(model=module, optim=inner, scaler=scaler)
         model, optimizer = ftrt.replicate(manager, module), ftrt.Optimizer(manager, inner)
-        for share in ftrt.ElasticLoader(manager, TEXT, BATCH_SIZE, BATCHES, shuffle=False):
-            optimizer.zero_grad(set_to_none)
-            for tokens in share:
-                loss = model(tokens)
-                if head_first:
-                    loss = loss + module.spare(torch.ones(5)).sum() / 10
-                share.weigh((tokens > 0).sum() * (1 if head_first else 1000))
+        for share in ftrt.ElasticLoader(manager, TEXT, BATCH_SIZE, FP16_BATCHES, shuffle=False):
+            optimizer.zero_grad(set_to_none=variant != "zeros")
+            for number, tokens in enumerate(share, 1):
+                if variant.startswith("no sync"):
+                    model.set_requires_gradient_sync(number == len(share))
+                loss, count = fp16_loss(model, tokens, variant)
+                share.weigh(count)
                 scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -306,18 +324,27 @@ def train_in_fp16(index, set_to_none, head_first):
 
 
 @pytest.mark.parametrize(
-    ("set_to_none", "head_first"), [(True, False), (False, False), (True, True)]
+    ("variant", "replicas", "ranks"),
+    [
+        ("plain", 2, 2),
+        ("zeros", 1, 2),
+        ("no sync", 1, 2),
+        ("no sync, summed in fp32", 2, 1),
+        ("spare head", 2, 2),
+    ],
 )
-def test_long_samples_do_not_overflow_fp16(processes, new_lighthouse, set_to_none, head_first):
+def test_long_samples_do_not_overflow_fp16(processes, new_lighthouse, variant, replicas, ranks):
     results = sharded.run_replicas(
-        processes, new_lighthouse(2), 2, train_in_fp16, set_to_none, head_first
+        processes, new_lighthouse(replicas), replicas, train_in_fp16, variant, ranks=ranks
     )
     model = seeded(WithSpareHead)
     optimizer = sgd(model.parameters())
-    for tokens in TEXT.split(BATCH_SIZE * BATCHES):
+    for step in TEXT.split(BATCH_SIZE * FP16_BATCHES):
         optimizer.zero_grad()
-        spare = model.spare(torch.ones(5).double()).sum() / 10 if head_first else 0
-        (model(tokens) + spare).backward()
+        pairs = [
+            fp16_loss(model, batch, variant) for batch in step.split(BATCH_SIZE) if batch.any()
+        ]
+        (sum(loss * n for loss, n in pairs) / sum(n for _, n in pairs)).backward()
         optimizer.step()
     for weights, scale in results:
         assert scale == 1024
