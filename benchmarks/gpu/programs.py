@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.gpu.machine import OVER_LOOPBACK, Machine
 from benchmarks.gpu.ranks import HOST, require
+from benchmarks.gpu.reference import distance
 from benchmarks.gpu.victim import OUTPUT, REJOINED
 
 _ROOT = Path(__file__).parents[2]
@@ -69,9 +70,7 @@ class Script:
         first, second, right = map(torch.load, (job / "0.pt", job / "1.pt", stock / "0.pt"))
         require(machine.simulated or second["device"] == "cuda", "it did not train on the GPU")
         require(first["final"].equal(second["final"]), "the replicas' parameters differ")
-        error = (first["final"] - right["final"]).norm() / (
-            right["final"] - right["initial"]
-        ).norm()
+        error = distance(first["final"], right["final"], right["initial"])
         found = f"off the run without faults by {error:.0e} of the parameters' change"
         require(error < _MOST_ERROR, found)
         return f"on the CPU: {found}" if machine.simulated else found

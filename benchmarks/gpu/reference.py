@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 STEPS, KILLED_AT = 7, 3
 INNER_STEPS = 2
@@ -44,16 +45,22 @@ def loss_apart(model: nn.Module, device: torch.device, step: int, replica: int, 
 def error_of(parameters: Tensor, algorithm: str, survivor_alone: bool) -> float:
     """How far they are from those of plain PyTorch, as a part of how far training moved those."""
     model = new_model()
-    initial = _flat(model)
+    initial = flat(model)
     if algorithm in ("ddp", "hsdp"):
         _train_together(model, algorithm, survivor_alone)
     else:
         _train_apart(model, algorithm)
-    return float((parameters - _flat(model)).norm() / (_flat(model) - initial).norm())
+    return distance(parameters, flat(model), initial)
 
 
-def _flat(model: nn.Module) -> Tensor:
-    return nn.utils.parameters_to_vector(model.parameters()).detach()
+def distance(parameters: Tensor, right: Tensor, initial: Tensor) -> float:
+    """From the right ones, as a part of how far those have moved."""
+    return float((parameters - right).norm() / (right - initial).norm())
+
+
+def flat(model: nn.Module) -> Tensor:
+    wholes = (p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters())
+    return torch.cat([whole.detach().cpu().flatten() for whole in wholes])
 
 
 def _train_together(model: nn.Module, algorithm: str, survivor_alone: bool) -> None:

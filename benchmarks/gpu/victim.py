@@ -7,20 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 import ftrt
+from benchmarks.gpu.reference import flat
 
 _ENDED_AT = 3
 _PAUSE_S = 0.25
 """For each batch while the replica is on its way back."""
 _ENDED, _BACK, REJOINED, OUTPUT = map(Path, ("ended", "back", "rejoined", "output.log"))
-
-
-def _flat(net: nn.Module) -> Tensor:
-    wholes = (p.full_tensor() if isinstance(p, DTensor) else p for p in net.parameters())
-    return torch.cat([whole.detach().cpu().flatten() for whole in wholes])
 
 
 class Victim:
@@ -35,7 +30,7 @@ class Victim:
         self._is_restarted = self._replica == "0" and _ENDED.exists()
 
     def watch(self, net: nn.Module) -> nn.Module:
-        self._initial = _flat(net)
+        self._initial = flat(net)
         net.register_forward_pre_hook(self._before_batch)
         return net
 
@@ -45,7 +40,7 @@ class Victim:
             _BACK.touch()
 
     def save(self, net: nn.Module) -> None:
-        result = {"initial": self._initial, "final": _flat(net), "device": self._device}
+        result = {"initial": self._initial, "final": flat(net), "device": self._device}
         if self._is_first_rank:
             torch.save(result, f"{self._replica}.pt")
 
