@@ -43,11 +43,6 @@ def worker(library: str, rank: int, port: int, mib: int) -> None:
     store = dist.TCPStore("127.0.0.1", port)
     groups = importlib.import_module("ftrt.comm" if library == "ftrt" else "torchft.process_group")
     pg = groups.ProcessGroupGloo(TIMEOUT)
-    if library == "ftrt":
-        pg.configure(f"127.0.0.1:{port}/ftrt", str(rank), rank, 2)
-    else:
-        pg.set_rank_info(str(rank), 0, 1)
-        groups.reconfigure_with_store(pg, f"127.0.0.1:{port}/torchft", rank, 2)
     state = {str(i): torch.zeros(4 << 20) for i in range(mib // 16)}
     transports = {
         "http": http(TIMEOUT, 0),
@@ -55,6 +50,11 @@ def worker(library: str, rank: int, port: int, mib: int) -> None:
         "pg": over_group(pg, TIMEOUT, torch.device("cpu")),
         "pg_in_place": over_group(pg, TIMEOUT, torch.device("cpu"), lambda: state),
     }
+    if library == "ftrt":  # last, as under a Manager
+        pg.configure(f"127.0.0.1:{port}/ftrt", str(rank), rank, 2)
+    else:
+        pg.set_rank_info(str(rank), 0, 1)
+        groups.reconfigure_with_store(pg, f"127.0.0.1:{port}/torchft", rank, 2)
     for step, line in enumerate(sys.stdin, 1):
         transport, key = transports[line.strip()], f"{library}/{step}"
         if rank == 0:

@@ -8,7 +8,6 @@ joiner  a receipt, so that the donor does not leave the group with frames on the
 
 import contextlib
 import io
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +27,7 @@ from ftrt.errors import RuntimeTimeoutError, describe
 _TAG = 0x5747
 _FRAME_BYTES = 16 << 20  # with 4 MiB, Gloo on two x86 cores took a third longer
 _FRAMES_IN_FLIGHT = 8  # so that the link does not wait for Python between frames
+_CONNECTIONS = 2  # Gloo moves each one's bytes on a single thread
 _BUFFERS = 2  # for frames that cannot travel from where they lie
 _PREAMBLE, _TRAILER = 0x66747274_00000001, 0x66747274_FFFFFFFF
 
@@ -52,6 +52,8 @@ class PGTransport(CheckpointTransport[T]):
         *,
         allow_pickle: bool = False,
     ) -> None:
+        if isinstance(pg, ProcessGroup):
+            pg._widen(_CONNECTIONS)
         self._pg = pg
         self._timeout = seconds(timeout)
         self._device = torch.device(device)
@@ -187,13 +189,13 @@ class _Link:
             self.check()
             work.wait(timedelta(seconds=self.timeout))
 
-    def send(self, ranks: list[int], tensor: torch.Tensor) -> list[Any]:
+    def send(self, ranks: list[int], tensor: torch.Tensor, tag: int = _TAG) -> list[Any]:
         self.check()
-        return [self._pg.send([tensor], rank, _TAG) for rank in ranks]
+        return [self._pg.send([tensor], rank, tag) for rank in ranks]
 
-    def recv(self, rank: int, tensor: torch.Tensor) -> list[Any]:
+    def recv(self, rank: int, tensor: torch.Tensor, tag: int = _TAG) -> list[Any]:
         self.check()
-        return [self._pg.recv([tensor], rank, _TAG)]
+        return [self._pg.recv([tensor], rank, tag)]
 
     def send_numbers(self, ranks: list[int], *numbers: int) -> None:
         self.wait(self.send(ranks, torch.tensor(numbers, dtype=torch.int64, device=self.device)))
@@ -219,19 +221,20 @@ def _unless_gone() -> Iterator[None]:
 
 def _schedule(
     link: _Link, blobs: Sequence[manifest.Blob], tensors: Sequence[torch.Tensor]
-) -> Iterator[tuple[frames.Frame, frames.Stage, int]]:
-    """Each frame, its stage, and how many frames may be in flight once it is."""
+) -> Iterator[tuple[frames.Frame, frames.Stage, int, int]]:
+    """Each frame, its stage, its tag, and how many frames may be in flight once it is."""
     stages = [frames.Stage(tensors, link.device) for _ in range(_BUFFERS)]
-    for frame, stage in zip(frames.plan(blobs, _FRAME_BYTES), itertools.cycle(stages)):
-        yield frame, stage, _BUFFERS if stage.buffers(frame) else _FRAMES_IN_FLIGHT
+    for number, frame in enumerate(frames.plan(blobs, _FRAME_BYTES)):
+        stage, tag = stages[number % _BUFFERS], _TAG + number % _CONNECTIONS
+        yield frame, stage, tag, _BUFFERS if stage.buffers(frame) else _FRAMES_IN_FLIGHT
 
 
 def _send_frames(link: _Link, ranks: list[int], encoded: codec.Encoded) -> None:
     flying: deque[list[Any]] = deque()
-    for frame, stage, most in _schedule(link, encoded.blobs, encoded.tensors):
+    for frame, stage, tag, most in _schedule(link, encoded.blobs, encoded.tensors):
         while len(flying) >= most:
             link.wait(flying.popleft())
-        flying.append(link.send(ranks, stage.gather(frame)))
+        flying.append(link.send(ranks, stage.gather(frame), tag))
     for works in flying:
         link.wait(works)
     link.send_numbers(ranks, _TRAILER)
@@ -250,10 +253,10 @@ def _recv_frames(link: _Link, rank: int, decoder: Decoder, progress: Progress) -
         progress.add(frame.size_bytes)
 
     progress.begin()
-    for frame, stage, most in _schedule(link, decoder.blobs, decoder.tensors):
+    for frame, stage, tag, most in _schedule(link, decoder.blobs, decoder.tensors):
         while len(flying) >= most:
             land()
-        flying.append((link.recv(rank, stage.space(frame)), stage, frame))
+        flying.append((link.recv(rank, stage.space(frame), tag), stage, frame))
     while flying:
         land()
     if link.recv_numbers(rank, 1) != [_TRAILER]:

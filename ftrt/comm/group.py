@@ -136,6 +136,9 @@ class ProcessGroup(dist.ProcessGroup):
     def _explain_abort(self, cause: str) -> None:
         """Before `abort`: have the errors that follow from it name `cause`."""
 
+    def _widen(self, connections: int) -> None:
+        """Have later configurations open so many to each peer, if sends can choose one by tag."""
+
     def errored(self) -> Exception | None:
         """The first failure since the last `configure`."""
         return None

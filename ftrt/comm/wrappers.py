@@ -80,6 +80,10 @@ class ProcessGroupWrapper(ProcessGroup):
         if isinstance(self._pg, ProcessGroup):
             self._pg._explain_abort(cause)
 
+    def _widen(self, connections: int) -> None:
+        if isinstance(self._pg, ProcessGroup):
+            self._pg._widen(connections)
+
     def abort(self, errored: bool = True) -> None:
         if self._pg is not None:
             self._pg.abort()

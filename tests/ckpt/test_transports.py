@@ -36,8 +36,9 @@ def make(kind, address, rank, size, timeout=LONG, **options):
     if kind != "pg":
         return HTTPTransport(timeout, 3 if kind == "chunked" else 0, **options)
     pg = ProcessGroupGloo(LONG)
+    transport = PGTransport(pg, timeout, torch.device("cpu"), **options)
     pg.configure(address, str(rank), rank, size)
-    return PGTransport(pg, timeout, torch.device("cpu"), **options)
+    return transport
 
 
 class Rig:

@@ -1,6 +1,8 @@
 """Gloo, made abortable."""
 
 import contextlib
+import functools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -125,9 +127,15 @@ class _ExchangeStore(c10d.Store):
         pass
 
 
+class _UnequalDevices(ConnectionError):
+    def __init__(self, fewest: int) -> None:
+        self.fewest = fewest
+
+
 class GlooEngine(Engine):
-    def __init__(self, configuration: Configuration) -> None:
-        self._configuration = configuration
+    def __init__(self, configuration: Configuration, connections: int = 1) -> None:
+        """Each of Gloo's devices has a thread, and a connection to each peer."""
+        self._configuration, self._connections = configuration, connections
         self.recorder: FlightRecorder = FlightRecorder(configuration)
         self._rendezvous = Rendezvous(configuration.store_addr, configuration.timeout_seconds)
         self._backend: Any = None
@@ -142,14 +150,23 @@ class GlooEngine(Engine):
         return self._rendezvous.waiting_for
 
     def connect(self) -> None:
-        rank, size = self._configuration.rank, self._configuration.world_size
         try:
-            route = self._rendezvous.connect() if size > 1 else None
+            route = self._rendezvous.connect() if self._configuration.world_size > 1 else None
             with starting_patient_threads(), naming_socket_loops():
                 devices = self._devices(route)
-            options = backends.gloo_options(devices, dialling_timeout(self._configuration))
-            self.recorder.label(options)
-            store = _ExchangeStore(self._exchange, self._check)
+            try:
+                self._dial(devices)
+            except _UnequalDevices as unequal:  # all ranks learn this at once
+                self._dial(devices[: unequal.fewest])
+        finally:
+            self._rendezvous.close(failed=self._backend is None)
+
+    def _dial(self, devices: list[Any]) -> None:
+        rank, size = self._configuration.rank, self._configuration.world_size
+        options = backends.gloo_options(devices, dialling_timeout(self._configuration))
+        self.recorder.label(options)
+        store = _ExchangeStore(functools.partial(self._exchange, len(devices)), self._check)
+        try:
             self._backend = c10d.ProcessGroupGloo(store, rank, size, options)
             self._store = store  # C++ does not keep its Python half alive
         except RuntimeError:
@@ -158,7 +175,6 @@ class GlooEngine(Engine):
             raise
         finally:
             self._failure = None
-            self._rendezvous.close(failed=self._backend is None)
 
     def _devices(self, route: str | None) -> list[Any]:
         create = c10d.ProcessGroupGloo.create_device
@@ -167,21 +183,25 @@ class GlooEngine(Engine):
         option = "GLOO_SOCKET_IFNAME" if names else "hostname or FTRT_HOST"
         try:
             if names:
+                names *= math.ceil(self._connections / len(names))
                 return [create(interface=name, lazy_init=False) for name in names]
             ip = _net.resolve(host, option)
             if _net.is_wildcard(ip):
                 ip = route or _net.LOOPBACK
-            return [create(hostname=ip, lazy_init=False)]
+            return [create(hostname=ip, lazy_init=False) for _ in range(self._connections)]
         except RuntimeError:
-            where = ",".join(names) or host
+            where = ",".join(dict.fromkeys(names)) or host
             raise ConfigError(f"{option}: Gloo cannot listen on {where!r}") from None
 
-    def _exchange(self, address: bytes) -> list[bytes]:
+    def _exchange(self, devices: int, address: bytes) -> list[bytes]:
         rank, size = self._configuration.rank, self._configuration.world_size
         if size == 1:
             return [address]
         try:
-            return self._rendezvous.exchange(rank, size, address)
+            values = self._rendezvous.exchange(rank, size, bytes([devices]) + address)
+            if len(counts := {value[0] for value in values}) > 1:
+                raise _UnequalDevices(min(counts))
+            return [value[1:] for value in values]
         except OSError as error:
             self._failure = error
             raise
@@ -279,6 +299,7 @@ class ProcessGroupGloo(EngineGroup):
         pg: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__(timeout)
+        self._connections = 1
         self._first = None if pg is None else ProcessGroupWrapper(pg=pg)
         if pg is not None:
             self._rank, self._size = pg.rank(), pg.size()
@@ -289,7 +310,10 @@ class ProcessGroupGloo(EngineGroup):
         return self._first._run(name, *args)
 
     def _new_engine(self, configuration: Configuration) -> Engine:
-        return GlooEngine(configuration)
+        return GlooEngine(configuration, self._connections)
+
+    def _widen(self, connections: int) -> None:
+        self._connections = connections
 
     def getBackendName(self) -> str:
         return "ftrt-gloo"

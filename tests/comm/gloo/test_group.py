@@ -19,7 +19,8 @@ import pytest
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from ftrt.comm import ProcessGroupGloo
+from ftrt.ckpt import PGTransport
+from ftrt.comm import ProcessGroupGloo, ProcessGroupWrapper
 from ftrt.comm.store import connect_store, serve_store
 from ftrt.errors import ConfigError
 from tests.comm.groups import Ranks
@@ -200,6 +201,23 @@ def test_where_it_listens(ranks, monkeypatch, variables, host, expected):
     for work in stuck:
         with pytest.raises(RuntimeError, match="aborted"):
             work.wait()
+
+
+@pytest.mark.parametrize("interfaces", ["", "lo"])
+@pytest.mark.parametrize(("with_transport", "connections"), [(0, 1), (1, 1), (2, 1), (3, 2)])
+def test_a_second_connection_is_opened_if_every_rank_has_a_transport(
+    ranks, monkeypatch, interfaces, with_transport, connections
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interfaces)
+    for pg in ranks.groups[:with_transport]:
+        PGTransport(ProcessGroupWrapper(pg=pg))
+    before = _listening()
+    ranks.configure()
+    for _ in range(2):  # collectives take the connections in turn
+        ranks.check_sum()
+    ports = _listening() - before
+    accepted = [c for c in psutil.Process().net_connections() if c.raddr and c.laddr in ports]
+    assert len(accepted) == 3 * connections  # for three pairs
 
 
 def test_a_store_listens_only_on_its_host():
