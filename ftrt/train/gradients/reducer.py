@@ -18,12 +18,13 @@ from ftrt._torch import autograd
 from ftrt.ckpt import dtensor
 from ftrt.comm import streams
 from ftrt.comm.work import Work
-from ftrt.train.core.interface import TALLY_SIZE, Attempt, Event, Tally
+from ftrt.train.core.interface import TALLY_SIZE, Attempt, Event, Number, Tally
 from ftrt.train.gradients import buckets
 from ftrt.train.gradients.passes import Passes
 from ftrt.train.gradients.weights import Weights
 
 _NO_NOTES = torch.empty(0, device="cpu")
+_FP16_HEADROOM = 16
 
 
 class Reducer(ABC):
@@ -234,12 +235,20 @@ class Reducer(ABC):
             used = (self._notes[:count] != 0).tolist()
         if batch is not None:
             batch.tally.total, attempt.tally = self._notes[count:].clone(), batch.tally
-            self.weights.normalise([bucket.flat for bucket in started], batch.tally.divisor())
-            self.weigh(first=False)
+            self._normalise([bucket.flat for bucket in started], batch.tally.divisor())
         self._notes, flags = _NO_NOTES, iter(used)
         for bucket in started:
             bucket.give_back(flags, self.as_views, overwrite=not self._kept)
         self.unreduced = False
+
+    def _normalise(self, sums: list[Tensor], items_per_sample: Number) -> None:
+        if any(flat.dtype == torch.float16 for flat in sums) and items_per_sample > _FP16_HEADROOM:
+            self.passes.runtime.warn_once(
+                "share.weigh's counts can overflow the gradients of fp16 parameters: divide every "
+                "count by one constant, such as the sequence length"
+            )
+        self.weights.normalise(sums, items_per_sample)
+        self.weigh(first=False)
 
     def restore(self) -> None:
         for parameter, gradient in self._kept:

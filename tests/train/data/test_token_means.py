@@ -351,3 +351,13 @@ def test_long_samples_do_not_overflow_fp16(processes, new_lighthouse, variant, r
         torch.testing.assert_close(
             weights, model.state_dict(), rtol=0, atol=2e-3, check_dtype=False
         )
+
+
+@pytest.mark.parametrize("constant", [1, 1000])
+def test_large_counts_on_fp16_parameters_get_a_warning_whose_advice_works(
+    connect, caplog, constant
+):
+    script = Script(connect, dtype=torch.float16)
+    weights, _ = script.run(count=lambda real: real.sum() * 1000 / constant)
+    assert ("can overflow the gradients" in caplog.text) == (constant == 1)
+    torch.testing.assert_close(weights, one_process()[0], rtol=0, atol=5e-3, check_dtype=False)
