@@ -155,7 +155,7 @@ class PGTransport(CheckpointTransport[T]):
         except BaseException as error:
             cause = describe(error)
             if late := isinstance(error, TimeoutError):
-                other = "a joiner" if sending else "the donor"
+                other = "a joiner" if sending else "another joiner or the donor"
                 slow = f"or the link is too slow for frames of {_FRAME_BYTES >> 20} MiB"
                 cause = f"timed out, as {other} was silent {slow} ({error})"
             # Or a receive that is still posted would write later.
