@@ -367,7 +367,7 @@ def test_a_group_uses_the_transports_timeout_and_its_later_errors_keep_the_cause
     with pytest.raises(TimeoutError):
         joiner.recv_checkpoint(0, donor.metadata(), 1)
     with pytest.raises(
-        ConnectionError, match=r"aborted.*timed out, as another joiner or the donor"
+        ConnectionError, match=r"aborted.*timed out, as another joiner or the donor was silent"
     ):
         joiner.send_checkpoint([0], 2, {})
 
