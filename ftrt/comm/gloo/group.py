@@ -183,14 +183,14 @@ class GlooEngine(Engine):
         option = "GLOO_SOCKET_IFNAME" if names else "hostname or FTRT_HOST"
         try:
             if names:
-                names *= math.ceil(self._connections / len(names))
-                return [create(interface=name, lazy_init=False) for name in names]
+                copies = math.ceil(self._connections / len(names))
+                return [create(interface=name, lazy_init=False) for name in names * copies]
             ip = _net.resolve(host, option)
             if _net.is_wildcard(ip):
                 ip = route or _net.LOOPBACK
             return [create(hostname=ip, lazy_init=False) for _ in range(self._connections)]
         except RuntimeError:
-            where = ",".join(dict.fromkeys(names)) or host
+            where = ",".join(names) or host
             raise ConfigError(f"{option}: Gloo cannot listen on {where!r}") from None
 
     def _exchange(self, devices: int, address: bytes) -> list[bytes]:
